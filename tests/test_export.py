@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import farspan
 from farspan import export, store
 from farspan.config.pretrained import locate
+from farspan.export import check, shards
 from farspan.model import weights
 
 YARN = "model.rope.scaling=yarn model.rope.factor=4 model.rope.original_length=16"
@@ -80,7 +81,7 @@ def test_export_keeps_the_pattern_the_tokenizer_and_generation(tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_import_then_export_returns_identical_tensors(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 30000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 30000)
     source, out = save_random(tmp_path / "source", name, torch.bfloat16), tmp_path / "out"
     command("export", source, out)
     assert len(list(out.glob("*.safetensors"))) > 1
@@ -132,11 +133,61 @@ def test_a_failed_check_leaves_nothing_even_with_a_long_window(tmp_path, monkeyp
 
 
 def test_a_large_model_is_checked_through_one_layer_of_each_type(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "CHECKED_PARAMETERS", 1)
+    monkeypatch.setattr(check, "PARAMETERS", 1)
     run = save_run(tmp_path / "run", "model.pattern=LF model.window=100000")
-    check = json.loads(command("export", run, tmp_path / "out", "--json").stdout)["check"]
-    assert (check["layers"], check["tokens"]) == (2, 128)
+    checked = json.loads(command("export", run, tmp_path / "out", "--json").stdout)["check"]
+    assert (checked["layers"], checked["tokens"]) == (2, 32)
     assert len(farspan.load(tmp_path / "out").blocks) == 4
+
+
+def test_the_long_trial_decides_when_the_short_one_is_in_doubt(tmp_path, monkeypatch):
+    run, right = save_run(tmp_path / "run", "model.window=100000"), export.to_config
+    monkeypatch.setattr(export, "to_config", lambda *arguments: right(*arguments) | {"rms_norm_eps": 2e-5})
+    checked = json.loads(command("export", run, tmp_path / "out", "--json").stdout)["check"]
+    assert checked["tokens"] == 128
+    assert 3e-5 < checked["error"] < 1e-3
+
+
+# The faintest faults that the long trial sees in a trained model. The short one must not wave them through.
+@pytest.mark.parametrize(
+    "fault", [lambda c: c.update(rms_norm_eps=2e-5), lambda c: c["rope_parameters"].update(factor=8.0)]
+)
+def test_a_faint_fault_in_smollm2_is_refused(tmp_path, monkeypatch, fault):
+    def faulty(*arguments, right=export.to_config):
+        fault(settings := right(*arguments))
+        return settings | {"rope_scaling": settings["rope_parameters"]}
+
+    monkeypatch.setattr(export, "to_config", faulty)
+    overrides = "model.pattern=LLLF", "model.rope.scaling=llama3", "model.rope.factor=4"
+    assert "other logits" in command("export", SMOL, tmp_path, *overrides, code=1).stderr
+
+
+@pytest.mark.parametrize("narrow", ["norm", "q_proj", "embed"])
+def test_weights_of_mixed_types_stay_as_they_are(tmp_path, narrow):
+    source, out = save_random(tmp_path / "source"), tmp_path / "out"
+    mixed = {name: value.bfloat16() if narrow in name else value.clone() for name, value in tensors(source).items()}
+    save_file(mixed, source / "model.safetensors")
+    assert json.loads(command("export", source, out, "--json").stdout)["check"]["error"] < 1e-5
+    assert_close(tensors(out), mixed, atol=0, rtol=0)
+
+
+def test_a_shard_that_cannot_be_written_leaves_nothing(tmp_path, monkeypatch):
+    def save(held, path, metadata):
+        save_file(held, path.parent / "gone" / "file" if "00002-of" in path.name else path, metadata)
+
+    run = save_run(tmp_path / "run")
+    monkeypatch.setattr(shards, "SHARD_BYTES", 30000)
+    monkeypatch.setattr(shards, "save_file", save)
+    assert "cannot take the weights" in command("export", run, tmp_path / "out", code=1).stderr
+    assert list(tmp_path.iterdir()) == [run]
+
+
+def test_every_file_is_on_the_disk_before_it_is_published(tmp_path, monkeypatch):
+    run, out, synced = save_run(tmp_path / "run"), tmp_path / "out", []
+    monkeypatch.setattr(shards, "SHARD_BYTES", 30000)
+    monkeypatch.setattr(store, "sync", lambda file: synced.append((file.name, file.stat().st_size)))
+    command("export", run, out)
+    assert sorted(synced) == sorted((file.name, file.stat().st_size) for file in out.iterdir())
 
 
 def test_other_content_is_never_overwritten(tmp_path):

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from farspan.batch import NO_TARGET, Batch
 from farspan.kernels import fused, loss
 from farspan.kernels.choose import relative_error
-from farspan.kernels.linear import linear
+from farspan.kernels.linear import linear, product
 from farspan.model import decoder
 from farspan.model.attend import Packed
 from farspan.verify import compare
@@ -145,3 +145,11 @@ def test_a_frequent_tokens_gradient_does_not_stall_in_bf16(either_library):
         model_gradients(tiny_model(*shape, dtype=dtype), row)[1] for dtype in (torch.bfloat16, torch.float32)
     )
     assert relative_error(half, whole) < 3e-2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_a_matrix_of_another_type_is_converted_block_by_block(either_library, dtype):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(5, 3000), torch.randn(1500, 3000).to(dtype), torch.randn(1500)
+    expected = F.linear(x.double(), weight.double(), bias.double()).float()
+    torch.testing.assert_close(product(x, weight, bias), expected, atol=1e-3, rtol=0)

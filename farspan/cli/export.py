@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from farspan import console
+from farspan import console, process
 from farspan.cli import shared
 
 
@@ -30,9 +30,11 @@ def export(model: str, folder: Path, overrides: tuple[str, ...], as_json: bool) 
     else:
         console.warn(f"{model} has no tokenizer.json, so the export has none; set data.tokenizer to add one")
 
-    from farspan.export import export
+    process.keep_freed_memory()
+    with process.importing():  # transformers imports as it goes
+        from farspan.export import export
 
-    report = export(config, folder, tokenizer)
+        report = export(config, folder, tokenizer)
     if as_json:
         shared.print_json(report)
         return

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from farspan import process
 from farspan.cli import shared
 from farspan.errors import UserError, require
 
@@ -77,8 +78,10 @@ def generate(
     tokenizer = tokenizer_of(config)
     prompts = [tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos] for text in texts]
 
-    from farspan.generate import Sampling, stream
-    from farspan.model.load import from_config
+    process.keep_freed_memory()
+    with process.importing():
+        from farspan.generate import Sampling, stream
+        from farspan.model.load import from_config
 
     def show(text: str) -> None:
         if not as_json:

@@ -2,6 +2,7 @@
 
 import click
 
+from farspan import process
 from farspan.cli import shared
 
 
@@ -21,7 +22,8 @@ def train(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
     follow_launcher()
     stages = load_stages(config, overrides)
 
-    from farspan.train import loop
+    with process.importing():
+        from farspan.train import loop
 
     result = loop.train(stages)
     if as_json:
@@ -53,7 +55,8 @@ def verify(config: str, overrides: tuple[str, ...], ranks: int | None, as_json: 
     if not launched and ranks > 1:
         raise SystemExit(shared.launch(ranks, ["verify", config, *overrides, *["--json"] * as_json]))
 
-    from farspan.verify import verify
+    with process.importing():
+        from farspan.verify import verify
 
     cases = verify(stages)
     passed = all(case["passed"] for case in cases)

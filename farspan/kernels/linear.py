@@ -15,6 +15,7 @@ FEW = 32  # rows up to which oneDNN is the faster on other AMD cores too
 # Without instructions for it, torch multiplies bf16 8 to 60 times slower than fp32, in which it sums anyway.
 WIDEN = not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 SMALL = 1 << 21  # multiply-adds under which oneDNN's set-up costs more than it saves
+BLOCK = 1 << 21  # values of a matrix that change type together
 LOG2_E = math.log2(math.e)  # exp goes through MKL too, and exp2 is four times as fast there
 
 
@@ -31,6 +32,8 @@ def _to_onednn(a: Tensor, b: Tensor) -> bool:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None, always: bool = False) -> Tensor:
     """a [M, K] times the transpose of b [N, K], plus bias [N]. Not differentiable. `always` takes oneDNN unasked."""
+    if b.dtype != a.dtype:
+        return _converted(a, b, bias)
     if WIDEN and a.is_cpu and a.dtype == torch.bfloat16 and len(a) > 8:  # fewer rows do not repay widening b
         return product(a.float(), b.float(), bias if bias is None else bias.float()).to(a.dtype)
     if not (always or _to_onednn(a, b)):
@@ -38,6 +41,13 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, always: bool = Fal
     # oneDNN takes b in either orientation, but falls to a scalar loop on gaps between its rows.
     b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
+
+
+def _converted(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """b takes a's type a block of rows at a time, in the cache. A whole copy would cost more than the product."""
+    block = a.new_empty(min(len(b), max(BLOCK // b.shape[1] // 64 * 64, 64)), b.shape[1])
+    out = torch.cat([product(a, block[: len(rows)].copy_(rows)) for rows in b.split(len(block))], 1)
+    return out if bias is None else out.add_(bias)
 
 
 def _plain(a: Tensor, b: Tensor) -> bool:

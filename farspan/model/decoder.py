@@ -130,7 +130,7 @@ class Decoder(nn.Module):
         turns = {kind: turn(self.config, kind, batch) for kind in {layer.kind for layer in self.schedule}}
         # A CPU sums the table's gradient in the table's own type, and in bf16 a frequent token's sum stalls.
         widen = self.embed.is_cpu and self.embed.dtype == torch.bfloat16 and torch.is_grad_enabled()
-        x = F.embedding(batch.tokens, self.embed.float() if widen else self.embed).to(self.embed.dtype)
+        x = F.embedding(batch.tokens, self.embed.float() if widen else self.embed).to(self.norm.dtype)
         for block, layer in zip(self.blocks, self.schedule, strict=True):
             arguments = x, turns[layer.kind], attend, head is None and block is self.blocks[-1]
             if self.recompute and torch.is_grad_enabled():

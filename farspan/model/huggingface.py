@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -45,8 +44,8 @@ def parts(config: ModelConfig) -> dict[str, dict[str, list[int]]]:
     return found
 
 
-def readers_of(folder: Path, config: ModelConfig) -> dict[str, Callable[[], Tensor]]:
-    """By our names. The files' headers are checked against the config before any value is read."""
+def readers_of(folder: Path, config: ModelConfig) -> dict[str, list[Callable[[], Tensor]]]:
+    """Each parameter's pieces. The files' headers are checked against the config before any value is read."""
     raw, stored, files = read_config(folder), _headers(folder), Files()
     has_sinks = raw["model_type"] == "granite_swa" and not raw.get(INERT_SINKS)
     wanted = {name: theirs for name, theirs in parts(config).items() if has_sinks or not name.endswith(".sinks")}
@@ -67,14 +66,14 @@ def readers_of(folder: Path, config: ModelConfig) -> dict[str, Callable[[], Tens
     def tensor(name: str) -> Tensor:
         return files.tensor(stored[name][0], name)
 
-    def read(names: list[str]) -> Tensor:
-        value = torch.cat([tensor(name) for name in names]) if len(names) > 1 else tensor(names[0])
-        if names == [EMBED] and config.tie_embeddings and HEAD in stored:
+    def read(name: str) -> Tensor:
+        value = tensor(name)
+        if name == EMBED and config.tie_embeddings and HEAD in stored:
             fix = "set tie_word_embeddings to false in its config.json"
             require(tensor(HEAD).equal(value), f"{HEAD} in {folder} differs from the embedding it is tied to; {fix}")
         return value
 
-    return {name: partial(read, list(theirs)) for name, theirs in wanted.items()}
+    return {name: [partial(read, part) for part in theirs] for name, theirs in wanted.items()}
 
 
 def _headers(folder: Path) -> dict[str, tuple[Path, list[int], str]]:

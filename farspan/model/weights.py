@@ -14,6 +14,7 @@ from farspan.config.schema import ModelConfig
 from farspan.model.decoder import Decoder
 
 Weights = Callable[[str], Tensor]  # from a parameter's name to its value, on the host, in any floating type
+Pieces = Callable[[str], list[Tensor]]  # the same as it is stored: stacked by rows, they make the value
 MAPPED_BYTES = 2**26
 
 
@@ -58,18 +59,23 @@ def stored(folder: Path, pattern: str) -> dict[str, Callable[[], Tensor]]:
     return {name: partial(files.tensor, path, name) for path in paths for name in safe_open(path, "pt").keys()}  # noqa: SIM118
 
 
-def pretrained(config: ModelConfig) -> Weights:
+def stored_pieces(config: ModelConfig) -> Pieces:
     assert config.pretrained
     folder = locate(config.pretrained)
     if is_checkpoint(folder):
-        readers = stored(folder, "model-*.safetensors")
+        readers = {name: [read] for name, read in stored(folder, "model-*.safetensors").items()}
     else:
         from farspan.model.huggingface import readers_of
 
         readers = readers_of(folder, config)
-    added = {f"blocks.{index}.sinks": partial(torch.zeros, config.heads) for index in range(config.layers)}
-    readers = added | readers  # learned sinks may be new
-    return lambda name: readers[name]()
+    for index in range(config.layers):
+        readers.setdefault(f"blocks.{index}.sinks", [partial(torch.zeros, config.heads)])  # learned sinks may be new
+    return lambda name: [read() for read in readers[name]]
+
+
+def pretrained(config: ModelConfig) -> Weights:
+    pieces = stored_pieces(config)
+    return lambda name: torch.cat(found) if len(found := pieces(name)) > 1 else found[0]
 
 
 def build(config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype) -> Decoder:

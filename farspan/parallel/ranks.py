@@ -1,9 +1,7 @@
 """The ranks of this job, and which of them share a row."""
 
 import atexit
-import ctypes
 import os
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed as dist
 
+from farspan import process
 from farspan.errors import UserError
 from farspan.model.load import default_device
 from farspan.parallel.shares import check_sp
@@ -48,12 +47,7 @@ def connect() -> torch.device:
 def _tune_cpu() -> None:
     if "OMP_NUM_THREADS" not in os.environ:  # ranks that each took all cores would spin against one another
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", 1))))
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed blocks of up to 32 MiB. Handing them back and faulting them in again is a fifth of a step.
-        # Keeping larger ones too would leave gaps in the heap: half as much memory again with a 128K vocabulary.
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)  # never trim
-        libc.mallopt(mmap_threshold, 2**25)
+    process.keep_freed_memory()
 
 
 @cache
