@@ -21,8 +21,8 @@ class History:
     def __init__(self, run: Path) -> None:
         self.path = run / "metrics.jsonl"
 
-    def rewind(self, step: int, last: Record) -> None:
-        """Cut off what came after the checkpoint at `step`. That step's line is written after the save, so may lack."""
+    def rewind(self, step: int) -> bool:
+        """Cut off what came after the checkpoint at `step`. True if that step's own line, written later, is missing."""
         self.path.touch()
         size = reached = 0
         with self.path.open("r+b") as file:
@@ -32,8 +32,7 @@ class History:
                     break
                 size, reached = size + len(line), record.get("step", reached)
             file.truncate(size)
-        if reached < step:
-            self.append(last)
+        return reached < step
 
     def append(self, record: Record) -> None:
         try:

@@ -19,7 +19,7 @@ from farspan.parallel import ranks
 from farspan.plan import memory
 from farspan.train import checkpoint, machine, start
 from farspan.train.engine import Engine
-from farspan.train.history import Record, finite
+from farspan.train.history import finite
 from farspan.train.step import accumulate, fetch
 from farspan.train.stop import Stop
 from farspan.train.watch import Watch
@@ -51,8 +51,8 @@ def train(stages: list[Config]) -> dict[str, Any]:
             Stop(run.folder, stages[0].run.time_limit) as stop,
         ):
             progress, last = run.progress, run.steps
-            while progress.step < last:
-                if progress.stage_step >= run.stages[progress.stage].train.steps:
+            while progress.step < last or watch.behind:
+                if progress.stage_step >= run.stages[progress.stage].train.steps and not watch.behind:
                     progress.stage, progress.stage_step = progress.stage + 1, 0
                 if not _train_stage(run, watch, stop):
                     break
@@ -73,7 +73,9 @@ def _train_stage(run: start.Run, watch: Watch, stop: Stop) -> bool:
     if rows.epoch and progress.stage and not progress.stage_step and config.data != run.stages[progress.stage - 1].data:
         progress.rows += -progress.rows % rows.epoch  # new rows start with a whole pass
     with closing(_engine(config, run.checkpoint)) as engine:
-        for record in _steps(engine, rows, progress):
+        if watch.behind:
+            _report(run, engine, rows, watch)
+        for _ in _steps(engine, rows, progress):
             require(
                 progress.skipped_in_a_row < config.train.max_skipped,
                 f"{progress.skipped_in_a_row} steps in a row had a non-finite gradient, up to step {progress.step}. "
@@ -88,20 +90,23 @@ def _train_stage(run: start.Run, watch: Watch, stop: Stop) -> bool:
                 run.checkpoint = checkpoint.save(
                     run.folder, engine, progress, corpus.tokenizer, start.fingerprint(corpus)
                 )
-            pictures: dict[str, Path] = {}
-            if config.eval.every and (ends or progress.step % config.eval.every == 0):
-                scorer = Scorer(engine.model, engine.device, engine.layout, lockstep=config.parallel.zero == 3)
-                folder = run.folder / "eval" / f"step-{progress.step:08d}"
-                scores, pictures = during.report(
-                    scorer, config, corpus.tokenizer, rows.validation(config.eval.rows), folder
-                )
-                record |= finite(scores)
-            watch.log(record, pictures)
+            _report(run, engine, rows, watch)
             if stopping:
                 console.say(f"stopped by {next(filter(None, ranks.gather(stop.reason())), 'request')}")
                 stop.file.unlink(missing_ok=True)
                 return False
     return True
+
+
+def _report(run: start.Run, engine: Engine, rows: Rows, watch: Watch) -> None:
+    """Log the last step, with an evaluation if one is due."""
+    progress, config, pictures = run.progress, engine.config, dict[str, Path]()
+    if config.eval.every and (progress.stage_step == config.train.steps or progress.step % config.eval.every == 0):
+        scorer = Scorer(engine.model, engine.device, engine.layout, lockstep=config.parallel.zero == 3)
+        tokenizer, folder = run.corpora[progress.stage].tokenizer, run.folder / "eval" / f"step-{progress.step:08d}"
+        scores, pictures = during.report(scorer, config, tokenizer, rows.validation(config.eval.rows), folder)
+        progress.metrics |= finite(scores)
+    watch.log(progress.metrics, pictures)
 
 
 def _engine(config: Config, saved: Path | None) -> Engine:
@@ -113,8 +118,8 @@ def _engine(config: Config, saved: Path | None) -> Engine:
     return Engine(config, weights.pretrained(model) if model.pretrained else weights.fresh(model, config.run.seed))
 
 
-def _steps(engine: Engine, rows: Rows, progress: checkpoint.Progress) -> Iterator[Record]:
-    """Take the stage's remaining steps, moving `progress` on and yielding the metrics of each."""
+def _steps(engine: Engine, rows: Rows, progress: checkpoint.Progress) -> Iterator[None]:
+    """Take the stage's remaining steps, and yield when each is recorded in `progress`."""
     train, model = engine.config.train, engine.config.model
     teacher = load(str(model.pretrained), f"train.precision={train.precision}") if train.distill else None
     peak = machine.peak_flops(engine.device, engine.dtype) * engine.layout.world
@@ -146,4 +151,4 @@ def _steps(engine: Engine, rows: Rows, progress: checkpoint.Progress) -> Iterato
                 "skipped_steps": progress.skipped,
             }
         )
-        yield progress.metrics
+        yield

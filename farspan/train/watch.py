@@ -24,15 +24,17 @@ class Watch:
         elif self.history.path.exists():
             console.warn(f"{run.folder} ended before its first checkpoint, so it starts again from step 1")
         with ranks.together():
+            behind = console.FIRST_RANK and self.history.rewind(progress.step)
             if console.FIRST_RANK:
-                self.history.rewind(progress.step, progress.metrics)
                 stages = {"stages": [asdict(stage) for stage in run.stages]} if len(run.stages) > 1 else {}
                 self.dashboard.open(asdict(last) | stages, self.history, progress.step, bool(run.changes))
+        self.behind = ranks.gather(behind)[0]  # killed after a save, before that step was evaluated and logged
         self.bar = console.progress()
         self.task = self.bar.add_task("starting", total=self.last, completed=progress.step)
         self.bar.start()
 
     def log(self, record: Record, pictures: dict[str, Path]) -> None:
+        self.behind = False
         if not console.FIRST_RANK:
             return
         self.history.append(record)
@@ -51,7 +53,7 @@ class Watch:
             if key.endswith(("validation_loss", "effective_length")) and x is not None
         ]
         if scores or step in (self.first + 1, self.last) or (self.bar.disable and now - self.said >= LINE_SECONDS):
-            if timed := step - self.first - 1:
+            if (timed := step - self.first - 1) > 0:
                 line += f"  {timedelta(seconds=round((now - self.began) / timed * (self.last - step)))} left"
             console.say(line + "".join(scores))
             self.said = now
