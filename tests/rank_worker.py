@@ -13,9 +13,11 @@ from farspan.train.engine import Engine
 from farspan.verify import verify
 
 backward, receive = Engine.backward, Exchange.receive
-FAULTS = {
+VARIANTS = {
     "factor": mock.patch.object(Engine, "backward", lambda self, loss, last: backward(self, loss / 2, last)),
     "halo": mock.patch.object(Exchange, "receive", lambda self: tuple(0 * x for x in receive(self))),
+    # As in a real model: many buckets and groups, and matrices that are larger than either.
+    "buckets": mock.patch("farspan.kernels.sizes.bucket", lambda *_: 10_000),
     "none": mock.patch.dict({}),
 }
 
@@ -23,7 +25,7 @@ if __name__ == "__main__":
     path, results = Path(sys.argv[-1]), {}
     for case in json.loads(path.read_text()):
         overrides = [word for word in case.split() if "=" in word]
-        with FAULTS[next((word for word in case.split() if word in FAULTS), "none")]:
+        with VARIANTS[next((word for word in case.split() if word in VARIANTS), "none")]:
             results[case] = verify([tiny_config(*overrides)])
     if ranks.layout(1).rank == 0:
         path.with_suffix(".out").write_text(json.dumps(results))

@@ -22,6 +22,11 @@ SINKS = "model.sink_tokens=3 model.learned_sinks=true"
 EXTRAS = "model.qk_norm=true model.qkv_bias=true model.tie_embeddings=false"
 DYNAMIC = "model.rope.scaling=dynamic model.rope.factor=4 model.rope.original_length=32"
 NO_ROPE = "model.positions.local=alibi model.positions.full=none model.positions.scale_length=16"
+BUCKETS = [
+    f"buckets parallel.zero={zero} model.pattern=F {more}"
+    for zero in (1, 2, 3)
+    for more in (EXTRAS, "train.precision=bf16", "parallel.offload=true train.chunk=1")
+]
 
 
 def grid(sp):
@@ -38,12 +43,14 @@ CASES = {
         *(f"parallel.zero={zero} parallel.sp=2 train.recompute=true model.pattern=LF {SINKS}" for zero in (1, 3)),
         *(f"parallel.zero={zero} parallel.offload=true parallel.sp=2 model.pattern=F" for zero in (1, 2, 3)),
         *(f"parallel.zero={zero} train.precision=bf16 parallel.sp=2 model.pattern=F" for zero in (1, 2, 3)),
+        *BUCKETS,
         "parallel.zero=3 train.chunk=1 train.recompute=true",
+        "model.layers=1 model.pattern=F model.heads=3 model.kv_heads=1 model.learned_sinks=true",  # an odd count
         f"parallel.sp=2 model.pattern=LF {DYNAMIC}",
         f"parallel.sp=2 model.pattern=LF {NO_ROPE} {SINKS}",
         "parallel.sp=2 model.pattern=F model.positions.full=alibi",
     ],
-    3: [*grid(3), f"parallel.sp=3 parallel.zero=3 model.pattern=LF {SINKS} {EXTRAS}"],
+    3: [*grid(3), f"parallel.sp=3 parallel.zero=3 model.pattern=LF {SINKS} {EXTRAS}", *BUCKETS[:2]],
     4: [*grid(4), *grid(2), f"parallel.sp=4 model.pattern=LF {SINKS}"],
 }
 FAULTS = ["parallel.sp=2 model.pattern=L factor", "parallel.sp=2 model.pattern=L halo"]

@@ -71,6 +71,35 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(train, settings):
     assert_same_tensors(resumed, whole)
 
 
+@pytest.mark.parametrize("settings", ["parallel.zero=1", "parallel.zero=3", "parallel.zero=2 parallel.offload=true"])
+def test_many_buckets_and_groups_change_nothing_and_resume_exactly(train, unbroken, monkeypatch, settings):
+    monkeypatch.setattr("farspan.kernels.sizes.bucket", lambda *_: 4000)
+    train(*settings.split(), stop_after=7)
+    resumed, whole = train(*settings.split()), train(*settings.split(), name="whole")
+    assert_same_tensors(resumed, whole)
+    torch.testing.assert_close(final_tensors(whole), final_tensors(unbroken), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("fatal", [1, 3])
+def test_an_evaluation_cut_short_after_a_save_is_made_on_resume(train, monkeypatch, fatal):
+    settings, calls, real = ("eval.every=4", "data.validation=0.3"), iter(range(1, 9)), loop.during.report
+
+    def report(*arguments):
+        if next(calls) == fatal:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    def scores(run):
+        return [(record["step"], record["loss"], record.get("validation_loss")) for record in metrics(run)]
+
+    whole = train(*settings, name="whole")
+    monkeypatch.setattr(loop.during, "report", report)
+    with pytest.raises(KeyboardInterrupt):
+        train(*settings)
+    assert scores(train(*settings)) == scores(whole)
+    assert [step for step, _, score in scores(whole) if score] == [4, 8, 12]
+
+
 @pytest.mark.parametrize("setting", ["train.micro_rows=3", "train.recompute=true", "train.chunk=10"])
 def test_ways_of_saving_memory_do_not_change_the_run(train, unbroken, setting):
     assert dict(losses(train(setting))) == pytest.approx(dict(losses(unbroken)), abs=1e-4)

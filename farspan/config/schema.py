@@ -281,11 +281,6 @@ class Config:
     def micro_rows(self) -> int:
         return self.train.micro_rows or max(1, 4096 // self.data.length)
 
-    @staticmethod
-    def bucket(parameters: int) -> int:
-        """Elements in each of ZeRO's communication buffers. DeepSpeed's own default takes 2 GB, whatever the model."""
-        return min(parameters, 50_000_000)
-
     def check(self) -> None:
         for section in (self.run, self.model, self.data, self.train, self.parallel, self.eval):
             section.check()

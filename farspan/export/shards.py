@@ -14,6 +14,7 @@ from torch import Tensor
 
 from farspan.config.schema import ModelConfig
 from farspan.errors import UserError
+from farspan.kernels.sizes import runs
 from farspan.model.huggingface import INDEX, parts
 from farspan.model.weights import Pieces, shapes
 
@@ -55,13 +56,7 @@ def write(
 
 def _shards(model: ModelConfig, itemsize: int) -> dict[str, list[str]]:
     """The parameters in each file."""
-    shards, room = list[list[str]](), 0
-    for name, shape in shapes(model).items():
-        if (size := shape.numel() * itemsize) > room:
-            shards.append([])
-            room = SHARD_BYTES
-        shards[-1].append(name)
-        room -= size
+    shards = runs({name: shape.numel() * itemsize for name, shape in shapes(model).items()}, SHARD_BYTES)
     if len(shards) == 1:
         return {"model.safetensors": shards[0]}
     return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": names for number, names in enumerate(shards, 1)}

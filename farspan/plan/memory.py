@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from farspan.config.schema import Config
-from farspan.kernels.sizes import slice_tokens
+from farspan.kernels import sizes
 from farspan.parallel.shares import full_shares
 from farspan.plan import compute
 
@@ -32,7 +32,7 @@ def peak(config: Config, world: int, gpu: bool) -> dict[str, int]:
     gathered = compute.embedding(model) * (2 - model.tie_embeddings) + 2 * compute.layer_matrices(model)
     offloaded = config.parallel.offload and gpu
 
-    scored = min(tokens, slice_tokens(model.vocab_size or 1, gpu)) * (model.vocab_size or 0)
+    scored = min(tokens, sizes.slice_tokens(model.vocab_size or 1, gpu)) * (model.vocab_size or 0)
     # A CPU's heap keeps blocks under 32 MiB, with gaps between them. Larger ones, and a GPU's, are free for reuse.
     reused = gpu or 4 * scored >= 2**25
     logit = 4 if size == 4 and not gpu else size + 4  # a CPU turns fp32 logits into their gradient in place
@@ -40,7 +40,7 @@ def peak(config: Config, world: int, gpu: bool) -> dict[str, int]:
     loss = logits + compute.embedding(model) * (4 + size)
     activations = SLACK * tokens * _token_bytes(config, size, gpu)
     # A step flattens this rank's gradients once those have gone. ZeRO-1 makes its bucket then too, the others sooner.
-    bucket, freed = 4 * config.bucket(count), loss * reused + activations * gpu
+    bucket, freed = 4 * sizes.bucket(count, gpu), loss * reused + activations * gpu
     late = 4 * own * (not offloaded) + bucket * (zero == 1)
     parts = {
         "runtime": GPU_RUNTIME if gpu else CPU_RUNTIME,

@@ -20,6 +20,7 @@ from torch import distributed as dist
 from torch.nn import functional as F
 
 from farspan.config.schema import Config
+from farspan.kernels import sizes
 from farspan.model.decoder import Decoder
 from farspan.model.load import dtype_of
 from farspan.model.weights import Weights, shapes
@@ -32,9 +33,10 @@ with redirect_stdout(sys.stderr):  # its log keeps the stream that it finds, and
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def deepspeed_config(config: Config, dtype: torch.dtype, parameters: int) -> dict[str, Any]:
-    bucket = config.bucket(parameters)
+def deepspeed_config(config: Config, dtype: torch.dtype, bucket: int) -> dict[str, Any]:
     zero = {"stage": config.parallel.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    # Its "reduce-scatter" is an all-reduce too, of a copy of the bucket.
+    stages12 = {"reduce_scatter": False}
     # Weights are fetched a layer ahead and let go at once: keeping them is what stages 1 and 2 are for.
     stage3 = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     offload = {"offload_optimizer": {"device": "cpu", "pin_memory": torch.cuda.is_available()}}
@@ -45,7 +47,7 @@ def deepspeed_config(config: Config, dtype: torch.dtype, parameters: int) -> dic
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero
-        | (stage3 if config.parallel.zero == 3 else {})
+        | (stage3 if config.parallel.zero == 3 else stages12)
         | (offload if config.parallel.offload else {}),
         "zero_force_ds_cpu_optimizer": False,  # its own Adam needs a compiler
         "timers": {"throughput": {"enabled": False}},  # they wait for the GPU
@@ -66,18 +68,19 @@ class Engine:
         # It would spend 30 s compiling an operation that training never calls.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         deepspeed.init_distributed(dist.get_backend())
-        settings = deepspeed_config(config, self.dtype, sum(map(math.prod, shapes(config.model).values())))
+        shape, on_gpu = shapes(config.model), self.device.type == "cuda"
+        bucket = sizes.bucket(sum(map(math.prod, shape.values())), on_gpu)
+        settings = deepspeed_config(config, self.dtype, bucket)
         with deepspeed.zero.Init(config_dict_or_path=settings) if config.parallel.zero == 3 else nullcontext():
             decoder = Decoder(config.model, config.train.recompute, self.compile)
         self.parameters = dict(decoder.named_parameters())
 
-        matrices = {name for name, shape in shapes(config.model).items() if len(shape) == 2}
+        # ZeRO copies, clips and updates a group at a time. A CPU does that twice as fast if the group stays in cache.
+        matrices = {name: size.numel() for name, size in shape.items() if len(size) == 2}
+        decays = [(names, config.train.weight_decay) for names in sizes.runs(matrices, math.inf if on_gpu else bucket)]
         groups = [
-            {
-                "params": [p for name, p in self.parameters.items() if (name in matrices) == decays],
-                "weight_decay": decay,
-            }
-            for decays, decay in ((True, config.train.weight_decay), (False, 0.0))
+            {"params": [self.parameters[name] for name in names], "weight_decay": decay}
+            for names, decay in [*decays, ([name for name in shape if name not in matrices], 0.0)]
         ]
         self._adam = torch.optim.AdamW(groups, betas=(config.train.beta1, config.train.beta2), fused=True)
         with redirect_stdout(io.StringIO()):  # its bf16 optimizer prints memory figures
