@@ -36,6 +36,7 @@ def grid(sp):
 
 
 CASES = {
+    1: [*BUCKETS[:3], "model.pattern=LF"],
     2: [
         *grid(2),
         *(f"parallel.zero={zero} {EXTRAS}" for zero in (1, 2, 3)),

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
-from farspan.config.schema import Config
+from farspan.config.schema import Config, ParallelConfig
 from farspan.kernels import sizes
 from farspan.model.decoder import Decoder
 from farspan.model.load import dtype_of
@@ -54,6 +54,14 @@ def deepspeed_config(config: Config, dtype: torch.dtype, bucket: int) -> dict[st
     }
 
 
+def _norm(gradients: list[Tensor], *_: Any, **__: Any) -> Tensor:
+    """Of a group's gradient over all ranks. DeepSpeed's own copies it to fp64; short dot products need no copy."""
+    pieces = [piece for gradient in gradients for piece in gradient.detach().float().flatten().split(2**16)]
+    squares = torch.stack([piece @ piece for piece in pieces]).sum(dtype=torch.float64)
+    dist.all_reduce(squares)
+    return squares.sqrt().float()
+
+
 class Engine:
     def __init__(self, config: Config, weights: Weights | None) -> None:
         """Every rank must call it, and every method. With no weights, `load_weights` must follow."""
@@ -85,6 +93,11 @@ class Engine:
         self._adam = torch.optim.AdamW(groups, betas=(config.train.beta1, config.train.beta2), fused=True)
         with redirect_stdout(io.StringIO()):  # its bf16 optimizer prints memory figures
             self.model, self._zero, _, _ = deepspeed.initialize(model=decoder, optimizer=self._adam, config=settings)
+        if not on_gpu:
+            self._zero.get_grad_norm_direct = _norm
+        if self.layout.world == 1 and self.dtype == torch.float32 and config.parallel == ParallelConfig(zero=1):
+            # With no rank to send the gradients to, it would only copy them twice.
+            self._zero.reduce_ready_partitions_and_remove_grads = lambda *_: None
         self._start_adam()
         if weights:
             self.load_weights(weights)
