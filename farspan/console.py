@@ -1,7 +1,9 @@
 """What a person sees. Logs and progress go to stderr, which leaves stdout to results. Only rank 0 speaks."""
 
+import json
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -34,6 +36,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | 
     for row in rows:
         drawn.add_row(*map(str, row))
     stdout.print(drawn)
+
+
+def finite(result: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, which a diverged model gives.
+
+    >>> finite({"losses": [1.5, float("nan")]})
+    {'losses': [1.5, None]}
+    """
+    return json.loads(json.dumps(result), parse_constant=lambda _: None)
 
 
 def size(count: float) -> str:

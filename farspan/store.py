@@ -1,5 +1,6 @@
 """Checkpoint folders: whole or absent, versioned, and checked against their checksums. Imports no torch."""
 
+import hashlib
 import json
 import os
 import re
@@ -48,11 +49,8 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 18):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _seal(manifest: dict[str, Any]) -> str:

@@ -158,3 +158,47 @@ def test_the_planned_peak_is_near_a_real_runs(tmp_path):
         for x in (["plan", "--device=cpu"], ["train"])
     )
     assert planned == pytest.approx(real, rel=0.15)
+
+
+LAYERED = "{scaling: linear, factor: 2, original_length: 64, local: {scaling: none}, full: {theta: 1e6, factor: 3}}"
+
+
+@pytest.mark.parametrize("source", ["command line", "file", "stage"])
+def test_a_new_scaling_drops_the_old_factor_and_nothing_else(tmp_path, source):
+    (tmp_path / "a.yaml").write_text(f"model: {{rope: {LAYERED}}}")
+    change = "model: {rope: {scaling: yarn, factor: 4}}"
+    (tmp_path / "b.yaml").write_text(
+        "base: a.yaml\n" + {"file": change, "stage": f"stages: [{change}]"}.get(source, "")
+    )
+    overrides = ["model.rope.factor=4", "model.rope.scaling=yarn"] * (source == "command line")
+    local, full = load_config(tmp_path / "b.yaml", overrides).model.ropes.values()
+    assert (local.scaling, full.scaling, full.factor, full.theta, full.original_length) == ("none", "yarn", 4, 1e6, 64)
+
+
+def test_one_override_switches_off_the_scaling_of_one_kind_of_layer(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "model: {rope: {full: {theta: 1e6, scaling: yarn, factor: 4, original_length: 8}}}"
+    )
+    full = load_config(tmp_path / "a.yaml", ["model.rope.full.scaling=none"]).model.ropes["F"]
+    assert (full.scaling, full.theta) == ("none", 1e6)
+    for empty in ("null", "{}"):
+        with pytest.raises(UserError, match="no effect"):
+            load_config(tmp_path / "a.yaml", [f"model.rope.full={empty}"])
+
+
+def test_interpolation_inside_one_kind_of_layer_sees_the_users_values():
+    scaling = "model.rope.full={scaling: yarn, factor: '4', original_length: '${data.length}'}"
+    full = load_config(None, [scaling, "data.length=2048"]).model.ropes["F"]
+    assert (full.original_length, full.factor) == (2048, 4)
+
+
+@pytest.mark.parametrize("text", ["1e-3", "1.10", "007", "1_0", "no", "a #b"])
+def test_text_on_a_command_line_stays_as_typed(text):
+    config = load_config(None, [f"{key}={text}" for key in ("wandb.name", "wandb.project", "data.column", "run.dir")])
+    assert {config.wandb.name, config.wandb.project, config.data.column, config.run.dir} == {text}
+
+
+def test_the_window_of_a_full_layer_is_ignored():
+    assert tiny_config("model.window=[8,8,8,0]").model.schedule == tiny_config().model.schedule
+    with pytest.raises(UserError, match="at least 1"):
+        tiny_config("model.window=[8,8,0,8]")

@@ -113,6 +113,7 @@ def test_precision_sets_the_type(tmp_path):
         ("model.rope.local.theta=50 model.qkv_bias=true", "a theta"),
         (YARN.replace("rope.", "rope.full."), "scaling for each type"),
         (YARN.replace("rope.", "rope.local."), "scaling for each type"),
+        (f"{YARN} model.rope.local.scaling=linear model.rope.full.factor=2 model.rope.local.factor=2", "each type"),
         (f"{YARN} model.rope.local.scaling=none", "scaling for each type"),
     ],
 )
@@ -130,6 +131,21 @@ def test_a_failed_check_leaves_nothing_even_with_a_long_window(tmp_path, monkeyp
     monkeypatch.setattr(export, "to_config", lambda *arguments: right(*arguments) | fault)
     assert "other logits" in command("export", run, tmp_path / "new" / "out", code=1).stderr
     assert list(tmp_path.iterdir()) == [run]
+
+
+@pytest.mark.parametrize("length", [32, 8192])
+@pytest.mark.parametrize(
+    "fault", [lambda c: c.update(max_position_embeddings=4096), lambda c: c["rope_scaling"].clear()]
+)
+def test_dynamic_scaling_is_checked_wherever_it_starts(tmp_path, monkeypatch, length, fault):
+    def faulty(*arguments, right=export.to_config):
+        fault(settings := right(*arguments))
+        return settings | {"rope_parameters": {"rope_theta": 1e4, "rope_type": "default"} | settings["rope_scaling"]}
+
+    run = save_run(tmp_path / "run", f"{YARN.replace('yarn', 'dynamic')} model.rope.original_length={length}")
+    command("export", run, tmp_path / "right")
+    monkeypatch.setattr(export, "to_config", faulty)
+    assert "other logits" in command("export", run, tmp_path / "wrong", code=1).stderr
 
 
 def test_a_large_model_is_checked_through_one_layer_of_each_type(tmp_path, monkeypatch):

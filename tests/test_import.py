@@ -10,6 +10,7 @@ from tiny import random_tokens
 from torch.testing import assert_close
 
 import farspan
+from farspan.config.load import load_config
 from farspan.errors import UserError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -139,3 +140,10 @@ def test_smollm2_matches_transformers(scaling):
             config.max_position_embeddings = 32
     ours = farspan.load(SMOL, *overrides, device="cpu").logits(tokens)
     assert_close(ours, their_logits(SMOL, tokens, config=config), atol=1e-3, rtol=0)
+
+
+def test_a_folder_named_by_a_variable_and_holding_other_files(tmp_path, monkeypatch):
+    folder = save_random(tmp_path / "model")
+    (folder / "config.yaml").write_text("# of the trainer that made it\n")
+    monkeypatch.setenv("MODEL", str(folder))
+    assert load_config(None, ["model.pretrained=${oc.env:MODEL}"]).model == farspan.load(folder).config

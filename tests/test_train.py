@@ -145,6 +145,19 @@ def test_distillation_measures_the_distance_from_the_unconverted_model(train, un
     assert losses(train(*settings, "model.pattern=L", "model.window=1", name="converted"))[0][1] > 1e-4
 
 
+def test_the_teacher_uses_the_named_kernel(train, unbroken, monkeypatch):
+    monkeypatch.setattr("farspan.kernels.cpu.forward", None)
+    run = train(f"model.pretrained={unbroken}", "train.distill=1", "train.steps=1", "model.kernel=reference")
+    assert metrics(run)[0]["loss"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_resume_goes_by_the_rope_that_each_layer_gets(train):
+    train("model.rope.theta=500", stop_after=1)
+    with pytest.raises(UserError, match=r"model.rope.full.theta: 500.0 -> 10000.0"):
+        train("model.rope.local.theta=500")
+    assert len(metrics(train("model.rope.local.theta=500", "model.rope.full.theta=500", "train.steps=2"))) == 2
+
+
 def test_a_new_learning_rate_and_step_count_take_effect(train, capsys):
     train("train.steps=4")
     run = train("train.steps=6", "train.lr=0.002", "train.schedule=constant")

@@ -203,8 +203,7 @@ def _deliver(reports: Reports, folder: Path, kind: str, as_json: bool) -> None:
     from farspan.eval import plots, tables
 
     named = [{"model": name, **report} for name, report in reports.items()]
-    # JSON has no NaN or infinity, which a diverged model gives.
-    result = json.loads(json.dumps(named[0] | ({"models": named} if named[1:] else {})), parse_constant=lambda _: None)
+    result = console.finite(named[0] | ({"models": named} if named[1:] else {}))
     if as_json:
         shared.print_json(result)
     else:

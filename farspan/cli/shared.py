@@ -23,7 +23,7 @@ rank_option = click.option("--local_rank", hidden=True, expose_value=False)
 
 def print_json(result: dict[str, Any]) -> None:
     if console.FIRST_RANK:
-        click.echo(json.dumps(result))
+        click.echo(json.dumps(console.finite(result)))
 
 
 def launch(ranks: int, arguments: list[str]) -> int:

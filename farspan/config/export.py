@@ -4,8 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from farspan.config.huggingface import FULL, INERT_SINKS, NAMES, ORIGINAL, ROPE_KEYS, SLIDING, window_of
-from farspan.config.schema import MAX_LENGTH, ModelConfig, RopeConfig
+from farspan.config.huggingface import FULL, INERT_SINKS, NAMES, ORIGINAL, SLIDING, window_of
+from farspan.config.schema import MAX_LENGTH, ROPE_KEYS, SECTIONS, ModelConfig, RopeConfig
 from farspan.errors import require
 
 CLASSES = {
@@ -17,17 +17,12 @@ CLASSES = {
     "smollm3": "SmolLM3",
     "granite_swa": "GraniteSWA",
 }
-SECTION = {"L": "local", "F": "full"}
 DRAFT = ".farspan-draft"  # where an export is written until it has passed its check
 
 
 def check_target(folder: Path) -> None:
     taken = folder.exists() and (not folder.is_dir() or any(path.name != DRAFT for path in folder.iterdir()))
     require(not taken, f"{folder} exists and is not an empty folder; name a new one, or remove it")
-
-
-def _ropes(model: ModelConfig) -> dict[str, RopeConfig]:
-    return {layer.kind: model.rope.of(layer.kind) for layer in model.schedule if layer.positions == "rope"}
 
 
 def _scaling(rope: RopeConfig) -> dict[str, Any]:
@@ -38,7 +33,7 @@ def _scaling(rope: RopeConfig) -> dict[str, Any]:
 
 def check_exportable(model: ModelConfig) -> None:
     """Refuses with every obstacle at once, and the overrides that give the nearest model without them."""
-    qwen, ropes = model.qk_norm or model.qkv_bias, _ropes(model)
+    qwen, ropes = model.qk_norm or model.qkv_bias, model.ropes
     require(
         model.qk_norm + model.qkv_bias + model.learned_sinks <= 1,
         "no transformers class has more than one of model.qk_norm, model.qkv_bias and model.learned_sinks; "
@@ -50,7 +45,7 @@ def check_exportable(model: ModelConfig) -> None:
         obstacles["sink tokens"] = ["sink_tokens=0"]
     if len(windows := {window for window in map(window_of, model.schedule) if window}) > 1:
         obstacles["windows of several sizes"] = [f"window={max(windows)}"]
-    schemes = {SECTION[layer.kind]: layer.positions for layer in model.schedule}
+    schemes = {SECTIONS[layer.kind]: layer.positions for layer in model.schedule}
     for section, scheme in schemes.items():
         if scheme == "alibi" or (scheme == "none" and qwen):
             reason = "ALiBi" if scheme == "alibi" else f"layers without RoPE{with_qwen}"
@@ -59,7 +54,9 @@ def check_exportable(model: ModelConfig) -> None:
         obstacles["queries scaled by position"] = ["positions.scale_length=null"]
     if len(ropes) == 2:
         local, full = asdict(ropes["L"]), asdict(ropes["F"])
-        changes = {key: f"rope.local.{key}={'null' if v is None else v}" for key, v in full.items() if v != local[key]}
+        anew = ROPE_KEYS[full["scaling"]] * (full["scaling"] != local["scaling"])  # another scaling drops these
+        wanted = {key: value for key, value in full.items() if value != local[key] or key in anew}
+        changes = {key: f"rope.local.{key}={'null' if value is None else value}" for key, value in wanted.items()}
         if (theta := changes.pop("theta", None)) and qwen:
             obstacles[f"a theta for each type of layer{with_qwen}"] = [theta]
         if _scaling(ropes["L"]) != _scaling(ropes["F"]):
@@ -88,7 +85,7 @@ def _family(model: ModelConfig, thetas: list[float], windows: list[int | None]) 
 def to_config(model: ModelConfig, length: int) -> dict[str, Any]:
     """`length` is the context that the model is known to handle. An extension by RoPE scaling may raise it."""
     check_exportable(model)
-    ropes, windows = _ropes(model), [window_of(layer) for layer in model.schedule]
+    ropes, windows = model.ropes, [window_of(layer) for layer in model.schedule]
     thetas = [ropes[layer.kind].theta if layer.kind in ropes else 0 for layer in model.schedule]
     family, rope = _family(model, thetas, windows), ropes.get("F") or ropes.get("L") or RopeConfig()
     scaling = {key: value for key, value in _scaling(rope).items() if value is not None}

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from farspan.config.schema import MAX_LENGTH, Layer
+from farspan.config.schema import MAX_LENGTH, ROPE_KEYS, Layer
 from farspan.errors import UserError, require
 
 Tree = dict[str, Any]
@@ -21,14 +21,6 @@ NAMES = {
     "vocab_size": "vocab_size",
     "tie_embeddings": "tie_word_embeddings",
     "norm_eps": "rms_norm_eps",
-}
-# The keys that each scaling reads. Both sides spell them alike.
-ROPE_KEYS = {
-    "none": [],
-    "linear": ["factor"],
-    "dynamic": ["factor"],
-    "yarn": ["factor", "beta_fast", "beta_slow", "attention_factor"],
-    "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
 }
 ORIGINAL = "original_max_position_embeddings"
 INERT_SINKS = "farspan_inert_sinks"  # granite_swa always has sink logits; this marks those that only fill the place

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from farspan import store
 from farspan.config.parse import parse
 from farspan.config.pretrained import settings_of
-from farspan.config.schema import Config, ModelConfig, RopeConfig
+from farspan.config.schema import SCALING_KEYS, SECTIONS, Config, ModelConfig, RopeConfig
 from farspan.errors import UserError, require
 
 Tree = dict[str, Any]
@@ -28,6 +28,9 @@ RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 KEPT = "pretrained.json"  # in the run folder
 # One run has one folder, one seed and one tokenizer.
 _FIXED = ("run", "wandb", "model.pretrained", "data.tokenizer", "data.vocab_size", "data.validation")
+
+# On a command line these are taken as typed. YAML would read `007` as a number and cut `a #b` short.
+_TEXT = "run.dir model.pretrained data.cache data.column data.tokenizer wandb.entity wandb.name wandb.project"
 
 
 def load_stages(source: str | Path | None, overrides: Sequence[str] = ()) -> list[Config]:
@@ -44,6 +47,7 @@ def load_stages(source: str | Path | None, overrides: Sequence[str] = ()) -> lis
                 own[number] = merge(own[number], _override(match[2]))
             else:
                 general = merge(general, _override(override))
+        emptied = [key for key, value in flatten(general).items() if value == {}]
         stacks = [
             [_clean(tree, Config), _clean(stage, Config), general, last]
             for stage, last in zip(listed, own, strict=True)
@@ -53,12 +57,27 @@ def load_stages(source: str | Path | None, overrides: Sequence[str] = ()) -> lis
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
     _check_stages(stages)
+    for key in emptied:  # a merge cannot take keys away
+        bare = all(flatten(asdict(stage)).get(key) == {} for stage in stages)
+        require(bare, f"an empty {key} has no effect; set the keys inside it one by one")
     return stages
 
 
 def load_config(source: str | Path | None, overrides: Sequence[str] = ()) -> Config:
     """The last stage, which describes the model that the run ends with."""
     return load_stages(source, overrides)[-1]
+
+
+def load_model(model: str | Path, overrides: Sequence[str], *also: str) -> Config:
+    """A MODEL with its overrides, where nothing is trained. `also` names the other keys that the caller reads."""
+    config, keys = load_config(None, [f"model.pretrained={model}", *overrides]), ("train.precision", *also)
+    for override in overrides:
+        key = override.partition("=")[0]
+        require(
+            key in keys or (key.startswith("model.") and key not in ("model.pretrained", "model.init_std")),
+            f"`{override}` has no effect here; give the model's own model.* keys, or {', '.join(keys)}",
+        )
+    return config
 
 
 def to_yaml(stages: Sequence[Config]) -> str:
@@ -111,14 +130,14 @@ def _read(path: Path, readers: tuple[Path, ...]) -> Tree:
 
 def _pretrained(tree: Tree, resumable: bool) -> Tree:
     """What model.pretrained says of itself. A run that has saved keeps a copy, and no longer needs the source."""
-    name = tree.get("model", {}).get("pretrained")
-    if not name:
+    if not tree.get("model", {}).get("pretrained"):
         return {}
-    run = Path(str(tree.get("run", {}).get("dir", Config().run.dir))).expanduser()
+    resolved = OmegaConf.merge(_structured(Config), tree)
+    name, run = resolved.model.pretrained, Path(resolved.run.dir).expanduser()
     kept = (
         json.loads((run / KEPT).read_bytes()) if resumable and store.checkpoints(run) and (run / KEPT).exists() else {}
     )
-    return {"model": kept.get(str(name)) or settings_of(str(name))}
+    return {"model": kept.get(name) or settings_of(name)}
 
 
 def _override(override: str) -> Tree:
@@ -131,8 +150,8 @@ def _override(override: str) -> Tree:
 def _parse(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     require(equals and key and key[0] != "-", f"`{override}` is not a setting; write key=value, as in train.steps=100")
-    if key in ("run.dir", "data.cache", "model.pretrained") and text != "null":
-        return key, text  # YAML would read `007` as a number and cut `a #b` short
+    if key in _TEXT.split() and text not in ("", "null"):
+        return key, text
     if key == "data.path" and text and (text.endswith(":") or os.path.lexists(text)):
         return key, text
     try:
@@ -147,8 +166,16 @@ def merge(*trees: Tree) -> Tree:
     for tree in trees:
         for name, value in tree.items():
             both = isinstance(value, dict) and isinstance(merged.get(name), dict) and name != "path"
+            if both and "scaling" in value and merged[name].get("scaling", "none") not in ("none", value["scaling"]):
+                merged[name] = _unscaled(merged[name])
             merged[name] = merge(merged[name], value) if both else copy.deepcopy(value)
     return merged
+
+
+def _unscaled(rope: Tree) -> Tree:
+    """Another scaling starts afresh, without the last one's factor and ramp. Layers with their own scaling keep it."""
+    follow = {name: _unscaled(own) for name in SECTIONS.values() if (own := rope.get(name)) and "scaling" not in own}
+    return {key: value for key, value in rope.items() if key not in SCALING_KEYS} | follow
 
 
 def _clean(tree: Any, schema: Any, prefix: str = "") -> Tree:
@@ -189,20 +216,12 @@ def _typed(schema: Any, tree: Tree) -> Any:
 
 def _build(brought: Tree, layers: list[Tree]) -> Config:
     """`brought` is what a pretrained model says, and `layers` what the user says."""
-    tree = copy.deepcopy(brought)
-    for layer in layers:
-        if "scaling" in layer.get("model", {}).get("rope", {}):
-            # Another scaling starts afresh: the earlier one's factor and ramp do not carry over.
-            rope = tree.get("model", {}).get("rope", {})
-            if rope.get("scaling", "none") not in ("none", layer["model"]["rope"]["scaling"]):
-                tree["model"]["rope"] = {key: rope[key] for key in ("theta", "original_length") if key in rope}
-        tree = merge(tree, layer)
-    rope = tree.get("model", {}).get("rope", {})
-    for kind in ("local", "full"):
-        if rope.get(kind):
-            checked = _typed(Config, {"model": {"rope": rope[kind]}}).model.rope
-            rope[kind] = {key: getattr(checked, key) for key in rope[kind]}
-    config: Config = _typed(Config, tree)
+    config: Config = _typed(Config, merge(brought, *layers))
+    rope = config.model.rope
+    for name in SECTIONS.values():  # OmegaConf has resolved their values, but knows no types for them
+        if own := getattr(rope, name):
+            checked = _typed(Config, {"model": {"rope": own}}).model.rope
+            own.update({key: getattr(checked, key) for key in own})
     config.check()
     said = merge(*layers).get("model", {})
     if brought and said.keys() - {"pretrained"}:

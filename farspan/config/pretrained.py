@@ -16,7 +16,8 @@ def locate(model: str, weights: bool = True) -> Path:
         return _download(model, weights)
     folder, *older = store.checkpoints(path) or [path]
     if not is_checkpoint(folder):
-        require(not (path / "config.yaml").exists(), f"the run {model} has no checkpoint yet")
+        run = (path / "config.yaml").exists() and not (path / "config.json").exists()
+        require(not run, f"the run {model} has no checkpoint yet")
         return folder
     try:
         manifest = store.read_manifest(folder)

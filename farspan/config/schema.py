@@ -14,6 +14,16 @@ MAX_SINK_TOKENS = 256
 
 KernelName = Literal["auto", "flash", "triton", "cpu", "reference"]
 Scheme = Literal["rope", "none", "alibi"]
+SECTIONS = {"L": "local", "F": "full"}  # where each kind of layer has its own settings
+# The keys that each scaling reads. transformers spells them alike.
+ROPE_KEYS = {
+    "none": [],
+    "linear": ["factor"],
+    "dynamic": ["factor"],
+    "yarn": ["factor", "beta_fast", "beta_slow", "attention_factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
+}
+SCALING_KEYS = {key for keys in ROPE_KEYS.values() for key in keys}
 
 
 def _within(section: str, settings: object, names: str, low: float, high: float = math.inf) -> None:
@@ -69,10 +79,8 @@ class RopeConfig:
 
     def unused(self) -> list[str]:
         """The keys that are set although this scaling does not read them."""
-        reads = {"none": "", "yarn": "factor beta_fast beta_slow attention_factor"}
-        reads["llama3"] = "factor low_freq_factor high_freq_factor"
-        read = ["theta", "scaling", "original_length", "local", "full", *reads.get(self.scaling, "factor").split()]
-        return [key.name for key in fields(self) if key.name not in read and getattr(self, key.name) != key.default]
+        unread = SCALING_KEYS - set(ROPE_KEYS[self.scaling])
+        return [key.name for key in fields(self) if key.name in unread and getattr(self, key.name) != key.default]
 
 
 @dataclass(frozen=True)
@@ -130,6 +138,11 @@ class ModelConfig:
         ]
 
     @property
+    def ropes(self) -> dict[str, RopeConfig]:
+        """For each kind of layer that is present and uses RoPE."""
+        return {layer.kind: self.rope.of(layer.kind) for layer in self.schedule if layer.positions == "rope"}
+
+    @property
     def receptive_field(self) -> int | None:
         """How many tokens, itself included, can reach a token through the stack. None if a layer is full."""
         windows = [layer.window for layer in self.schedule]
@@ -160,17 +173,20 @@ class ModelConfig:
         )
         windows = [self.window] * self.layers if isinstance(self.window, int) else self.window
         require(len(windows) == self.layers, f"model.window lists {len(windows)} windows; give all {self.layers}")
-        require(min(windows) >= 1, f"model.window={self.window} must be at least 1; for no window use model.pattern=F")
+        require(
+            all(layer.window is None or layer.window >= 1 for layer in self.schedule),
+            f"model.window={self.window} must be at least 1; for no window use model.pattern=F",
+        )
         require(
             self.positions.scale_length is None or "none" in (self.positions.local, self.positions.full),
             "model.positions.scale_length acts only on layers with positions `none`; set model.positions.full=none",
         )
-        for kind, name in (("L", "local"), ("F", "full")):
+        for kind, name in SECTIONS.items():
             key = f"model.rope.{name}" if getattr(self.rope, name) else "model.rope"
             self.rope.of(kind).check(key)
         for name in set(self.rope.of("L").unused()) & set(self.rope.of("F").unused()):
             raise UserError(f"model.rope.{name} has no effect with this model.rope.scaling; set one that reads it")
-        for kind, name in (("L", "local"), ("F", "full")):
+        for kind, name in SECTIONS.items():
             for key in set(self.rope.of(kind).unused()) & set(getattr(self.rope, name)):
                 raise UserError(f"model.rope.{name}.{key} has no effect with that scaling; set one that reads it")
 
@@ -219,7 +235,7 @@ class TrainConfig:
     clip: float = 1.0  # largest gradient norm; 0 for no clipping
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 on a GPU and fp32 on a CPU
     recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
-    compile: bool | None = None  # torch.compile around attention and in the loss; null is on for GPUs only
+    compile: bool | None = None  # torch.compile the layers, but for attention, and the loss; null is on for GPUs only
     chunk: int | None = None  # tokens; train each row chunk by chunk, in bounded memory
     distill: float = 0.0  # share of the loss that is the divergence from the unchanged model.pretrained
     save_every: int = 500  # steps between checkpoints; the last step is always saved

@@ -89,7 +89,8 @@ class Corpus:
         return fingerprint([shard.digest for shard in self.shards.values()])
 
     def report(self, config: Config) -> dict[str, Any]:
-        window = int(np.max(config.model.window))
+        local = [layer.window for layer in config.model.schedule if layer.window]
+        window = int(np.max(local or config.model.window))
         shards = self.shards.values()
         splits = [shard.packed(config.data) for shard in shards]
         sizes = np.concatenate([np.zeros(0, np.int64), *(shard.sizes for shard in shards)])

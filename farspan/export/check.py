@@ -1,7 +1,8 @@
 """An export's logits in transformers beside our own, over four windows, in fp32.
 
-The cost is bounded by changing both sides alike: a long window is shortened, and a large model keeps only its first
-layers, with at least one of each type. Neither side copies the model, since `product` widens a matrix as it goes.
+The cost is bounded by changing both sides alike: a long window is shortened, as is the length at which dynamic RoPE
+starts, and a large model keeps only its first layers, with at least one of each type. Neither side copies the model,
+since `product` widens a matrix as it goes.
 """
 
 from dataclasses import replace
@@ -23,7 +24,7 @@ from farspan.model.weights import Pieces, shapes
 
 PARAMETERS = 10**9
 # Windows, each with the relative error that passes. Rounding stays near 1e-6, and a lost window gives over 1e-2.
-# A wrong RoPE shows up to ten times less over the short one, so only agreement 30 times closer spares the long one.
+# A fault shows up to four times less over the short one, so only agreement 30 times closer spares the long one.
 TRIALS = {8: 3e-5, 32: 1e-3}
 
 
@@ -46,6 +47,10 @@ def check(folder: Path, model: ModelConfig, pieces: Pieces, dtype: torch.dtype) 
     )
 
 
+def _dynamic_from(model: ModelConfig) -> int | None:
+    return next((rope.original_length for rope in model.ropes.values() if rope.scaling == "dynamic"), None)
+
+
 def _ours(model: ModelConfig, pieces: Pieces, layers: int, window: int) -> Decoder:
     """A decoder whose layers hold their values only while they run."""
     rooms: dict[tuple[str, torch.dtype], Tensor] = {}  # the layers take turns in them, since fresh pages are slow
@@ -62,8 +67,10 @@ def _ours(model: ModelConfig, pieces: Pieces, layers: int, window: int) -> Decod
         block.to("meta")
 
     windows = [min(window_of(layer) or 0, window) or MAX_LENGTH for layer in model.schedule[:layers]]
+    sooner = {"original_length": min(start, window)} if (start := _dynamic_from(model)) else {}
+    rope = replace(model.rope, local=model.rope.local | sooner, full=model.rope.full | sooner)
     with torch.device("meta"):
-        decoder = Decoder(replace(model, layers=layers, window=windows, kernel="auto"))
+        decoder = Decoder(replace(model, layers=layers, window=windows, rope=rope, kernel="auto"))
     fill("", decoder)
     for index, block in enumerate(decoder.blocks):
         block.register_forward_pre_hook(partial(fill, f"blocks.{index}."))
@@ -78,6 +85,8 @@ def _theirs(model: ModelConfig, folder: Path, dtype: torch.dtype, layers: int, w
     config.num_hidden_layers, own = layers, next(filter(None, map(window_of, model.schedule)), None)
     if own and getattr(config, "sliding_window", None) == own:  # if it read another, the logits will differ
         config.sliding_window = min(own, window)
+    if (start := _dynamic_from(model)) and config.max_position_embeddings == start:
+        config.max_position_embeddings = min(start, window)
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:layers]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)

@@ -36,8 +36,6 @@ def attention(
     lengths = [len(k)] if doc_lengths is None else [int(length) for length in doc_lengths if length]
     require(sum(lengths) == len(k) and min(lengths) > 0, f"doc_lengths must be positive and add up to {len(k)}")
     mask = Mask.between((0, *accumulate(lengths)), len(k) - len(q), len(k), window)
-    if mask.keys < len(k):
-        k, v = k[-mask.keys :], v[-mask.keys :]
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     back_end = choose(kernel, q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], window)
     return attend(back_end, q, k, v, mask)
@@ -58,6 +56,8 @@ def attend(
     With `stored` (keys, values and their fp32 gradients so far, each [S, G, D]), k and v are the last rows of those.
     The backward pass adds to the stored gradients in place, and hands k and v their rows of the sum.
     """
+    if len(k) > mask.keys:
+        k, v = k[-mask.keys :], v[-mask.keys :]
     return _Attention.apply(q, k, v, *(extra or (None, None)), kernel, mask, slopes, stored)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from farspan import store
+
 PATH = Path(__file__).with_name("record.json")
 
 
@@ -40,7 +42,5 @@ def measured(device: torch.device) -> dict[str, Any]:
 def add(device: torch.device, shapes: dict[str, Any]) -> None:
     record = _read()
     record.setdefault(setup(device), {}).update(shapes)
-    draft = PATH.with_suffix(".tmp")
-    draft.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
-    draft.replace(PATH)
+    store.replace_file(PATH, json.dumps(record, indent=1, sort_keys=True) + "\n")
     measured.cache_clear()

@@ -1,1 +1,1 @@
-"""The decoder, its cache, and its way in from and out to Hugging Face."""
+"""The decoder, its cache, and its way in from Hugging Face."""

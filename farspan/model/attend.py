@@ -73,8 +73,6 @@ def attend_at(
     """
     mask = _mask(bounds, start, start + len(q), rule.window)
     sinks = _sinks(bounds, start, q, k, v, rule)
-    if len(k) > mask.keys:
-        k, v = k[-mask.keys :], v[-mask.keys :]
     return attention.attend(rule.kernel, q, k, v, mask, rule.slopes, sinks, stored)
 
 

@@ -33,7 +33,7 @@ class Cache:
     A call only reads `past` and writes `following`, so a recomputed layer may repeat it.
     """
 
-    bounds: tuple[int, ...]  # of the whole row; for generation, one document as long as it may become
+    bounds: tuple[int, ...]  # of the whole row
     start: int = 0
     # Keys and values sit side by side as [tokens, 2 G, D].
     past: dict[int, Tensor] = field(default_factory=dict)  # local layers: the `earlier_keys` of this chunk

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import torch
 
-from farspan.config.load import load_config
+from farspan.config.load import load_model
 from farspan.config.schema import Config
-from farspan.errors import require
 from farspan.model import weights
 from farspan.model.decoder import Decoder
 
@@ -26,12 +25,7 @@ def load(model: str | Path, *overrides: str, device: str | torch.device | None =
 
     Overrides are `model.*` settings and `train.precision`.
     """
-    for override in overrides:
-        require(
-            override.startswith(("model.", "train.precision=")),
-            f"`{override}` has no effect on a loaded model; it takes model.KEY=VALUE and train.precision=VALUE",
-        )
-    return from_config(load_config(None, [f"model.pretrained={model}", *overrides]), device)
+    return from_config(load_model(model, overrides), device)
 
 
 def from_config(config: Config, device: str | torch.device | None = None) -> Decoder:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from farspan.config.schema import Config, ModelConfig
+from farspan.config.schema import SECTIONS, Config, ModelConfig
 from farspan.parallel.shares import Box, full_shares, shards
 
 
@@ -100,11 +100,11 @@ def warnings(config: Config, dp: int) -> list[str]:
         )
     if len(model.pattern) > model.layers:
         found.append(f"model.pattern={model.pattern} is longer than model.layers, so the layers are {letters(model)}")
-    for kind, name in (("L", "local"), ("F", "full")):
-        turns, rope = kind in letters(model) and getattr(model.positions, name) == "rope", model.rope.of(kind)
-        if getattr(model.rope, name) and not turns:
+    for kind, name in SECTIONS.items():
+        rope = model.ropes.get(kind)
+        if getattr(model.rope, name) and not rope:
             found.append(f"model.rope.{name} has no effect, as no {name} layer uses RoPE")
-        if turns and rope.scaling not in ("none", "dynamic") and rope.factor == 1:
+        if rope and rope.scaling not in ("none", "dynamic") and rope.factor == 1:
             found.append(f"the {rope.scaling} scaling of {name} layers extends nothing until model.rope.factor is set")
     if model.sink_tokens and not windows:
         found.append("model.sink_tokens has no effect, as no layer is local")
@@ -112,6 +112,8 @@ def warnings(config: Config, dp: int) -> list[str]:
         found.append(f"train.warmup={config.train.warmup:.0f} outlasts train.steps, so train.lr is never reached")
     if config.train.schedule != "wsd" and config.train.decay != Config().train.decay:
         found.append("train.decay has no effect without train.schedule=wsd")
+    if config.eval.tasks and not config.eval.every:
+        found.append("eval.tasks has no effect with eval.every=0")
     if config.train.rows % dp:
         found.append(f"train.rows={config.train.rows} leaves ranks idle; use a multiple of {dp}, or raise parallel.sp")
     return found

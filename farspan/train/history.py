@@ -1,7 +1,6 @@
 """`metrics.jsonl`, the record of a run: one line for each step that its checkpoints descend from."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,6 @@ from farspan import store
 from farspan.errors import UserError
 
 Record = dict[str, Any]
-
-
-def finite(record: Record) -> Record:
-    """JSON has no NaN."""
-    return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
 
 
 class History:
@@ -37,7 +31,7 @@ class History:
     def append(self, record: Record) -> None:
         try:
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(finite(record)) + "\n")
+                file.write(json.dumps(record) + "\n")
         except OSError as error:
             raise UserError(f"could not write {self.path}: {error}; make room and run the same command") from None
 

@@ -19,7 +19,6 @@ from farspan.parallel import ranks
 from farspan.plan import memory
 from farspan.train import checkpoint, machine, start
 from farspan.train.engine import Engine
-from farspan.train.history import finite
 from farspan.train.step import accumulate, fetch
 from farspan.train.stop import Stop
 from farspan.train.watch import Watch
@@ -74,7 +73,11 @@ def _train_stage(run: start.Run, watch: Watch, stop: Stop) -> bool:
         progress.rows += -progress.rows % rows.epoch  # new rows start with a whole pass
     with closing(_engine(config, run.checkpoint)) as engine:
         if watch.behind:
+            if config.eval.every:  # were it the evaluation that ended the last job, this one would end alike
+                console.say(f"step {progress.step} was cut short, perhaps in its evaluation; eval.every=0 skips that")
             _report(run, engine, rows, watch)
+            if progress.stage_step >= config.train.steps:
+                return True
         for _ in _steps(engine, rows, progress):
             require(
                 progress.skipped_in_a_row < config.train.max_skipped,
@@ -105,7 +108,7 @@ def _report(run: start.Run, engine: Engine, rows: Rows, watch: Watch) -> None:
         scorer = Scorer(engine.model, engine.device, engine.layout, lockstep=config.parallel.zero == 3)
         tokenizer, folder = run.corpora[progress.stage].tokenizer, run.folder / "eval" / f"step-{progress.step:08d}"
         scores, pictures = during.report(scorer, config, tokenizer, rows.validation(config.eval.rows), folder)
-        progress.metrics |= finite(scores)
+        progress.metrics |= console.finite(scores)
     watch.log(progress.metrics, pictures)
 
 
@@ -121,7 +124,8 @@ def _engine(config: Config, saved: Path | None) -> Engine:
 def _steps(engine: Engine, rows: Rows, progress: checkpoint.Progress) -> Iterator[None]:
     """Take the stage's remaining steps, and yield when each is recorded in `progress`."""
     train, model = engine.config.train, engine.config.model
-    teacher = load(str(model.pretrained), f"train.precision={train.precision}") if train.distill else None
+    alike = f"train.precision={train.precision}", f"model.kernel={model.kernel}"
+    teacher = load(str(model.pretrained), *alike) if train.distill else None
     peak = machine.peak_flops(engine.device, engine.dtype) * engine.layout.world
     following = fetch(engine, rows.train, range(progress.rows, progress.rows + train.rows))
     while progress.stage_step < train.steps:
@@ -137,7 +141,7 @@ def _steps(engine: Engine, rows: Rows, progress: checkpoint.Progress) -> Iterato
         (mean_loss,) = ranks.reduce([loss.item()])
         used, sent = ranks.reduce([machine.peak_memory(engine.device), work.traffic.bytes_sent], largest=True)
         seconds = time.perf_counter() - began
-        progress.metrics = finite(
+        progress.metrics = console.finite(
             {
                 "step": progress.step,
                 "stage": progress.stage + 1,

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from farspan import console, store
 from farspan.config.load import KEPT, differences, merge, to_yaml
 from farspan.config.pretrained import settings_of
-from farspan.config.schema import Config
+from farspan.config.schema import SECTIONS, Config, RopeConfig
 from farspan.data.corpus import Corpus
 from farspan.data.prepare import prepare
 from farspan.data.tokenizer import Tokenizer
@@ -126,7 +126,10 @@ def fingerprint(corpus: Corpus) -> dict[str, Any]:
 def _changes(folder: Path, saved: dict[str, Any], config: Config, corpus: Corpus) -> list[str]:
     """What is new since the checkpoint and takes effect. Anything else is refused."""
     # A key that the checkpoint's release did not have had its default.
-    changed = differences(merge(asdict(Config()), saved["config"]), asdict(config))
+    before, after = merge(asdict(Config()), saved["config"]), asdict(config)
+    for model in (before["model"], after["model"]):  # what each kind of layer gets counts, not how it was spelt
+        model["rope"] = {name: asdict(RopeConfig(**model["rope"]).of(kind)) for kind, name in SECTIONS.items()}
+    changed = differences(before, after)
     refused = [change for key, change in changed.items() if key.startswith(_FROZEN) and key != "model.kernel"]
     other = differences(
         {"tokenizer": saved["tokenizer"], "corpus": saved["corpus"]},
