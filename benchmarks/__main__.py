@@ -11,7 +11,7 @@ import cpuinfo
 from benchmarks.step import row
 from farspan import console
 
-PARTS = ["attention", "train", "inference", "prepare", "commands", "parallel", "long", "memory", "plan"]
+PARTS = ["attention", "train", "inference", "prepare", "commands", "scripts", "parallel", "long", "memory", "plan"]
 UNTIMED = ["memory", "plan"]
 
 

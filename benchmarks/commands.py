@@ -25,25 +25,10 @@ def start_up(folder: Path) -> list[dict]:
 
         return fastest(once, 3)
 
-    runs = count()
-
-    def first_step() -> None:
-        settings = f"run.dir={next(runs)}", "train.steps=1", "eval.every=0", "wandb.mode=offline"
-        subprocess.run(
-            [sys.executable, "-m", "farspan", "train", "tiny", *settings], capture_output=True, cwd=folder, check=True
-        )
-
     return [
         row("farspan --help", "s", seconds("-m", "farspan", "--help")),
         row("a config error", "s", seconds("-m", "farspan", "train", "tiny", "train.step=1", code=1)),
         row("farspan plan 1b --memory 80", "s", seconds("-m", "farspan", "plan", "1b", "--memory=80")),
-        row(
-            "farspan train tiny: start, one step, save",
-            "s",
-            fastest(first_step, 2),
-            seconds("-c", "import deepspeed, wandb"),
-            "importing DeepSpeed and wandb",
-        ),
     ]
 
 

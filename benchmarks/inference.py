@@ -3,8 +3,6 @@
 transformers runs with SDPA. It is timed in one pass and through its cache at two chunk sizes, and the best counts.
 """
 
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -20,7 +18,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import farspan
-from benchmarks.attention import fastest
 from benchmarks.step import row
 from farspan import store
 from farspan.config.export import to_config
@@ -37,13 +34,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 CPU = torch.device("cpu")
 STEPS, BATCH = 32, 8  # of decoding
 Row = dict[str, Any]
-SAVE_SCRIPT = """
-import os, sys, transformers
-
-transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto").save_pretrained(sys.argv[2])
-if os.path.exists(sys.argv[1] + "/tokenizer.json"):
-    transformers.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
-"""
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -155,17 +145,6 @@ def file_cases(name: str, folder: Path) -> Iterator[Row]:
     yield compare(f"export with its check, {name}", "MB/s", megabytes, own, {"synced and checked alike": peer})
 
 
-def export_command(name: str, folder: Path) -> Row:
-    """Whole processes, as a user would run them."""
-
-    def once(*words: str) -> None:
-        with tempfile.TemporaryDirectory() as out:
-            subprocess.run([sys.executable, *words, folder, out], capture_output=True, check=True)
-
-    own, peer = (fastest(partial(once, *words), 3) for words in (("-m", "farspan", "export"), ("-c", SAVE_SCRIPT)))
-    return row(f"farspan export, {name}", "s", own, peer, "a script of save_pretrained, unchecked")
-
-
 @torch.inference_mode()
 def run(quick: bool, text: str) -> list[dict]:
     transformers.logging.set_verbosity_error()
@@ -181,9 +160,8 @@ def run(quick: bool, text: str) -> list[dict]:
         for length in (1024,) if quick else (1024, 16384):
             rows += model_cases("small", Path(name), tokenizer, tasks.haystack(tokenizer, length, texts), length)
         rows += file_cases("small", Path(name))
-        rows += [] if quick else [export_command("small", Path(name))]
     if not quick:
         tokenizer = Tokenizer.load(SMOL)
         rows += model_cases("SmolLM2-135M", locate(SMOL), tokenizer, tasks.haystack(tokenizer, 512, texts), 512)
-        rows += [*file_cases("SmolLM2-135M", locate(SMOL)), export_command("SmolLM2-135M", locate(SMOL))]
+        rows += file_cases("SmolLM2-135M", locate(SMOL))
     return rows

@@ -16,6 +16,8 @@ CASES = {
     "small, 2,048 documents in 8,192": f"data.length=8192 --document=4 {ONCE}",
     "small, 128K vocabulary, 2,048": f"model.vocab_size=131072 data.length=2048 {ONCE}",
     "small, bf16, 4,096": "train.precision=bf16 data.length=4096 --steps=2",
+    "SmolLM2-135M's shape, 512": f"{SMOL} data.length=512",
+    "small, 32": "data.length=32 --steps=100",
     "small, 256": "data.length=256 --steps=20",
 }
 
