@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -53,15 +54,11 @@ def saving(name: str, settings: str, folder: Path) -> list[dict]:
     for _ in range(4):  # by turns in an emptied folder, since the first to touch the system's file cache pays for it
         shutil.rmtree(folder)
         saves.append((fastest(ours, 1), fastest(theirs, 1)))
+    load = partial(engine.model.load_checkpoint, folder / "theirs")
+    restores = [(fastest(restore, 1), fastest(load, 1)) for _ in range(10)]
     rows = [
         row(f"save, {name}", "s", *map(min, zip(*saves, strict=True)), "DeepSpeed's, synced"),
-        row(
-            f"restore, {name}",
-            "s",
-            fastest(restore, 3),
-            fastest(lambda: engine.model.load_checkpoint(folder / "theirs"), 3),
-            "DeepSpeed's, unchecked",
-        ),
+        row(f"restore, {name}", "s", *map(min, zip(*restores, strict=True)), "DeepSpeed's, unchecked"),
     ]
     engine.close()
     return rows

@@ -42,6 +42,8 @@ def peak(config: Config, world: int, gpu: bool) -> dict[str, int]:
     # A step flattens this rank's gradients once those have gone. ZeRO-1 makes its bucket then too, the others sooner.
     bucket, freed = 4 * sizes.bucket(count, gpu), loss * reused + activations * gpu
     late = 4 * own * (not offloaded) + bucket * (zero == 1)
+    if not gpu and world == 1 and zero == 1 and size == 4:  # nothing is reduced, and a group is flattened at a time
+        late = max(bucket, 4 * compute.embedding(model))
     parts = {
         "runtime": GPU_RUNTIME if gpu else CPU_RUNTIME,
         "weights": size * (count if zero < 3 else own + gathered) + size * count * bool(config.train.distill),

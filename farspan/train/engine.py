@@ -29,6 +29,7 @@ from farspan.parallel import ranks
 with redirect_stdout(sys.stderr):  # its log keeps the stream that it finds, and stdout is for results
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     import deepspeed
+    import deepspeed.runtime.zero.muon.muon_optimizer  # ZeRO would, later and slower; it loads torch's compiler
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
