@@ -175,6 +175,19 @@ def test_a_new_scaling_drops_the_old_factor_and_nothing_else(tmp_path, source):
     assert (local.scaling, full.scaling, full.factor, full.theta, full.original_length) == ("none", "yarn", 4, 1e6, 64)
 
 
+@pytest.mark.parametrize(
+    ("rope", "override"),
+    [
+        ("{scaling: yarn, factor: 4, original_length: 32, full: {scaling: linear}}", "scaling=none"),
+        ("{full: {scaling: yarn, factor: 4, beta_fast: 16, original_length: 32}}", "full.scaling=linear"),
+    ],
+)
+def test_one_kind_of_layer_keeps_the_factor_that_it_still_reads(tmp_path, rope, override):
+    (tmp_path / "a.yaml").write_text(f"model: {{rope: {rope}}}")
+    local, full = load_config(tmp_path / "a.yaml", [f"model.rope.{override}"]).model.ropes.values()
+    assert (local.scaled, full.scaled) == ({"scaling": "none"}, {"scaling": "linear", "factor": 4})
+
+
 def test_one_override_switches_off_the_scaling_of_one_kind_of_layer(tmp_path):
     (tmp_path / "a.yaml").write_text(
         "model: {rope: {full: {theta: 1e6, scaling: yarn, factor: 4, original_length: 8}}}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from farspan.config.huggingface import FULL, INERT_SINKS, NAMES, ORIGINAL, SLIDING, window_of
-from farspan.config.schema import MAX_LENGTH, ROPE_KEYS, SECTIONS, ModelConfig, RopeConfig
+from farspan.config.schema import MAX_LENGTH, SECTIONS, ModelConfig, RopeConfig
 from farspan.errors import require
 
 CLASSES = {
@@ -23,12 +23,6 @@ DRAFT = ".farspan-draft"  # where an export is written until it has passed its c
 def check_target(folder: Path) -> None:
     taken = folder.exists() and (not folder.is_dir() or any(path.name != DRAFT for path in folder.iterdir()))
     require(not taken, f"{folder} exists and is not an empty folder; name a new one, or remove it")
-
-
-def _scaling(rope: RopeConfig) -> dict[str, Any]:
-    """What the scaling reads."""
-    keys = ROPE_KEYS[rope.scaling] + ["original_length"] * (rope.scaling not in ("none", "linear"))
-    return {key: getattr(rope, key) for key in ["scaling", *keys]}
 
 
 def check_exportable(model: ModelConfig) -> None:
@@ -54,12 +48,10 @@ def check_exportable(model: ModelConfig) -> None:
         obstacles["queries scaled by position"] = ["positions.scale_length=null"]
     if len(ropes) == 2:
         local, full = asdict(ropes["L"]), asdict(ropes["F"])
-        anew = ROPE_KEYS[full["scaling"]] * (full["scaling"] != local["scaling"])  # another scaling drops these
-        wanted = {key: value for key, value in full.items() if value != local[key] or key in anew}
-        changes = {key: f"rope.local.{key}={'null' if value is None else value}" for key, value in wanted.items()}
+        changes = {key: f"rope.local.{key}={'null' if v is None else v}" for key, v in full.items() if v != local[key]}
         if (theta := changes.pop("theta", None)) and qwen:
             obstacles[f"a theta for each type of layer{with_qwen}"] = [theta]
-        if _scaling(ropes["L"]) != _scaling(ropes["F"]):
+        if ropes["L"].scaled != ropes["F"].scaled:
             obstacles["a RoPE scaling for each type of layer"] = list(changes.values())
     nearest = " ".join(f"model.{change}" for changes in obstacles.values() for change in changes)
     require(
@@ -88,7 +80,7 @@ def to_config(model: ModelConfig, length: int) -> dict[str, Any]:
     ropes, windows = model.ropes, [window_of(layer) for layer in model.schedule]
     thetas = [ropes[layer.kind].theta if layer.kind in ropes else 0 for layer in model.schedule]
     family, rope = _family(model, thetas, windows), ropes.get("F") or ropes.get("L") or RopeConfig()
-    scaling = {key: value for key, value in _scaling(rope).items() if value is not None}
+    scaling = {key: value for key, value in rope.scaled.items() if value is not None}
     scaling["rope_type"] = scaling.pop("scaling").replace("none", "default")
     original = scaling.pop("original_length", None)
     if rope.scaling == "dynamic":

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from farspan import store
 from farspan.config.parse import parse
 from farspan.config.pretrained import settings_of
-from farspan.config.schema import SCALING_KEYS, SECTIONS, Config, ModelConfig, RopeConfig
+from farspan.config.schema import ROPE_KEYS, SCALING_KEYS, SECTIONS, Config, ModelConfig, RopeConfig
 from farspan.errors import UserError, require
 
 Tree = dict[str, Any]
@@ -167,15 +167,21 @@ def merge(*trees: Tree) -> Tree:
         for name, value in tree.items():
             both = isinstance(value, dict) and isinstance(merged.get(name), dict) and name != "path"
             if both and "scaling" in value and merged[name].get("scaling", "none") not in ("none", value["scaling"]):
-                merged[name] = _unscaled(merged[name])
+                # Another scaling starts afresh. One kind of layer drops only the keys that it would not read.
+                kept = [] if name == "rope" else ROPE_KEYS.get(str(value["scaling"]), [])
+                merged[name] = _unscaled(merged[name], kept)
             merged[name] = merge(merged[name], value) if both else copy.deepcopy(value)
     return merged
 
 
-def _unscaled(rope: Tree) -> Tree:
-    """Another scaling starts afresh, without the last one's factor and ramp. Layers with their own scaling keep it."""
-    follow = {name: _unscaled(own) for name in SECTIONS.values() if (own := rope.get(name)) and "scaling" not in own}
-    return {key: value for key, value in rope.items() if key not in SCALING_KEYS} | follow
+def _unscaled(rope: Tree, kept: list[str]) -> Tree:
+    """Without its factor and ramp. Layers with a scaling of their own keep what they took from it."""
+    left = {key: value for key, value in rope.items() if key in kept or key not in SCALING_KEYS}
+    for name in SECTIONS.values():
+        if own := rope.get(name):
+            taken = {key: rope[key] for key in ROPE_KEYS.get(str(own.get("scaling")), []) if key in rope}
+            left[name] = taken | own if "scaling" in own else _unscaled(own, [])
+    return left
 
 
 def _clean(tree: Any, schema: Any, prefix: str = "") -> Tree:

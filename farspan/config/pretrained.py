@@ -1,7 +1,7 @@
 """Where a MODEL is, and the settings that it brings."""
 
 import re
-from functools import cache
+from functools import cache, partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,14 @@ def _download(model: str, weights: bool) -> Path:
 
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Late(tqdm):  # no bar for files that are already here
+        __init__ = partialmethod(tqdm.__init__, delay=2)
 
     patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if weights else [])]
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Late))
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

@@ -66,6 +66,12 @@ class RopeConfig:
         base = RopeConfig(theta=self.theta) if own.get("scaling") == "none" else self
         return replace(base, **own, local={}, full={})
 
+    @property
+    def scaled(self) -> dict[str, Any]:
+        """The scaling, and the values that it reads."""
+        keys = ROPE_KEYS[self.scaling] + ["original_length"] * (self.scaling not in ("none", "linear"))
+        return {key: getattr(self, key) for key in ["scaling", *keys]}
+
     def check(self, key: str) -> None:
         _within(key, self, "theta", 1.001)
         _within(key, self, "factor original_length", 1)

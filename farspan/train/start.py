@@ -128,7 +128,8 @@ def _changes(folder: Path, saved: dict[str, Any], config: Config, corpus: Corpus
     # A key that the checkpoint's release did not have had its default.
     before, after = merge(asdict(Config()), saved["config"]), asdict(config)
     for model in (before["model"], after["model"]):  # what each kind of layer gets counts, not how it was spelt
-        model["rope"] = {name: asdict(RopeConfig(**model["rope"]).of(kind)) for kind, name in SECTIONS.items()}
+        ropes = {name: RopeConfig(**model["rope"]).of(kind) for kind, name in SECTIONS.items()}
+        model["rope"] = {name: {"theta": rope.theta, **rope.scaled} for name, rope in ropes.items()}
     changed = differences(before, after)
     refused = [change for key, change in changed.items() if key.startswith(_FROZEN) and key != "model.kernel"]
     other = differences(
