@@ -40,9 +40,9 @@ def run(quick: bool, text: str) -> list[dict]:
             rows.append(
                 row(name, "MiB", ours["peak_memory_bytes"] / 2**20, peer["peak_memory_bytes"] / 2**20, peer_name)
             )
-    for length in () if quick else (4096, 16384, 65536):
-        ours = measure(
-            "farspan", "small", tokens, "model.pattern=L", f"data.length={length}", f"--steps={max(3, 32768 // length)}"
-        )
-        rows.append(row(f"small L, {length:,}", "tokens/s", ours["tokens_per_second"]))
+    rates: dict[int, list[float]] = {} if quick else {4096: [], 16384: [], 65536: []}
+    for length in [*rates] * 3:  # by turns, since these rows are compared with one another and the machine drifts
+        settings = "model.pattern=L", f"data.length={length}", f"--steps={max(3, 32768 // length)}"
+        rates[length].append(measure("farspan", "small", tokens, *settings)["tokens_per_second"])
+    rows += [row(f"small L, {length:,}", "tokens/s", max(found)) for length, found in rates.items()]
     return rows
