@@ -83,8 +83,8 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, index: int, compile: bool) -> None:
         super().__init__()
         self.config, self.index, self.layer = config, index, config.schedule[index]
-        self.before = compiled(_before_attention) if compile else _before_attention
-        self.after = compiled(_after_attention) if compile else _after_attention
+        # Not compiled yet: ZeRO-3 has replaced torch's constructors, and the compiler would remember the replacements.
+        self.compiles = compile
         width = (config.heads + 2 * config.kv_heads) * config.head_dim
         self.attention_norm = _parameter(config.dim)
         self.qkv = _parameter(width, config.dim)
@@ -104,14 +104,15 @@ class Block(nn.Module):
         return Rule(self.index, kernel, layer.window, layer.sink_tokens, slopes, self.sinks)
 
     def forward(self, x: Tensor, turn: Turn, attend: Attend, keys_only: bool) -> Tensor:
-        c = self.config
+        c, halves = self.config, (_before_attention, _after_attention)
+        before, after = map(compiled, halves) if self.compiles else halves
         weights = self.attention_norm, self.qkv, self.qkv_bias, self.q_norm, self.k_norm
-        q, k, v = _by_token(self.before, x, *turn, weights=weights, heads=c.heads, kv_heads=c.kv_heads, eps=c.norm_eps)
+        q, k, v = _by_token(before, x, *turn, weights=weights, heads=c.heads, kv_heads=c.kv_heads, eps=c.norm_eps)
         attended = attend(q[:0] if keys_only else q, k, v, self.rule(x.device, x.dtype))
         if keys_only:
             return x
         return _by_token(
-            self.after, x, attended, weights=(self.out, self.mlp_norm, self.gate_up, self.down), eps=c.norm_eps
+            after, x, attended, weights=(self.out, self.mlp_norm, self.gate_up, self.down), eps=c.norm_eps
         )[0]
 
 
