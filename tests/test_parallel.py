@@ -5,6 +5,7 @@ FARSPAN_FULL_GRID=1 runs every combination of layout, ZeRO stage, pattern and he
 
 import json
 import os
+import sys
 from functools import cache
 from itertools import product
 
@@ -79,6 +80,21 @@ def test_ranks_match_one_process(verified, world, case, record_property):
 @pytest.mark.parametrize("case", FAULTS)
 def test_verify_fails_on_a_planted_fault(verified, case):
     assert [result["passed"] for result in verified(2)[case]] == [False, False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the names of threads")
+def test_no_worker_of_a_group_is_left_to_abort_a_finished_rank(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import atexit, os, pathlib
+def count():
+    workers = sum("pt_gloo" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
+    os.write(1, f"any workers: {workers > 0}\\n".encode())
+atexit.register(count)
+from farspan.parallel import ranks
+ranks.connect(), ranks.layout(2), ranks.gather(1), count()
+""")
+    shown = run(deepspeed(2, tmp_path / "job.py")).stdout
+    assert (shown.count("any workers: True"), shown.count("any workers: False")) == (2, 2)
 
 
 def test_verify_starts_its_own_ranks():

@@ -40,8 +40,15 @@ def connect() -> torch.device:
         dist.init_process_group(backend, timeout=PATIENCE)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(dist.destroy_process_group)
+    atexit.register(_disconnect)
     return device
+
+
+def _disconnect() -> None:
+    # A group's threads end with its last reference. One that frees a tensor while Python shuts down aborts the rank.
+    _host_group.cache_clear()
+    layout.cache_clear()
+    dist.destroy_process_group()
 
 
 def _tune_cpu() -> None:
