@@ -215,3 +215,11 @@ def test_the_window_of_a_full_layer_is_ignored():
     assert tiny_config("model.window=[8,8,8,0]").model.schedule == tiny_config().model.schedule
     with pytest.raises(UserError, match="at least 1"):
         tiny_config("model.window=[8,8,0,8]")
+    with pytest.raises(UserError, match="at least 1"):
+        tiny_config("model.pattern=F", "model.window=0")
+
+
+def test_an_empty_run_folder_is_refused_and_an_unset_model_is_none():
+    with pytest.raises(UserError, match="is empty; name a folder"):
+        load_config(None, ["run.dir="])
+    assert load_config(None, ["model.pretrained=${oc.env:FARSPAN_NO_SUCH_VARIABLE,null}"]) == Config()

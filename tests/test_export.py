@@ -148,11 +148,13 @@ def test_dynamic_scaling_is_checked_wherever_it_starts(tmp_path, monkeypatch, le
     assert "other logits" in command("export", run, tmp_path / "wrong", code=1).stderr
 
 
-def test_a_large_model_is_checked_through_one_layer_of_each_type(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("trials", "tokens"), [(check.TRIALS, 32), (check.TRIALS | {8: -1}, 128)])
+def test_a_large_model_is_checked_through_one_layer_of_each_type(tmp_path, monkeypatch, trials, tokens):
+    monkeypatch.setattr(check, "TRIALS", trials)
     monkeypatch.setattr(check, "PARAMETERS", 1)
     run = save_run(tmp_path / "run", "model.pattern=LF model.window=100000")
     checked = json.loads(command("export", run, tmp_path / "out", "--json").stdout)["check"]
-    assert (checked["layers"], checked["tokens"]) == (2, 32)
+    assert (checked["layers"], checked["tokens"]) == (2, tokens)
     assert len(farspan.load(tmp_path / "out").blocks) == 4
 
 

@@ -137,7 +137,7 @@ def _pretrained(tree: Tree, resumable: bool) -> Tree:
     kept = (
         json.loads((run / KEPT).read_bytes()) if resumable and store.checkpoints(run) and (run / KEPT).exists() else {}
     )
-    return {"model": kept.get(name) or settings_of(name)}
+    return {"model": kept.get(name) or settings_of(name)} if name else {}
 
 
 def _override(override: str) -> Tree:
@@ -150,7 +150,7 @@ def _override(override: str) -> Tree:
 def _parse(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     require(equals and key and key[0] != "-", f"`{override}` is not a setting; write key=value, as in train.steps=100")
-    if key in _TEXT.split() and text not in ("", "null"):
+    if key in _TEXT.split() and text != "null" and (text or key == "run.dir"):
         return key, text
     if key == "data.path" and text and (text.endswith(":") or os.path.lexists(text)):
         return key, text

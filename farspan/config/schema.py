@@ -179,10 +179,10 @@ class ModelConfig:
         )
         windows = [self.window] * self.layers if isinstance(self.window, int) else self.window
         require(len(windows) == self.layers, f"model.window lists {len(windows)} windows; give all {self.layers}")
-        require(
-            all(layer.window is None or layer.window >= 1 for layer in self.schedule),
-            f"model.window={self.window} must be at least 1; for no window use model.pattern=F",
-        )
+        # Only a list has entries for full layers, and those are ignored.
+        sizes = windows if isinstance(self.window, int) else [x.window for x in self.schedule if x.window is not None]
+        fits = min(sizes, default=1) >= 1
+        require(fits, f"model.window={self.window} must be at least 1; for no window use model.pattern=F")
         require(
             self.positions.scale_length is None or "none" in (self.positions.local, self.positions.full),
             "model.positions.scale_length acts only on layers with positions `none`; set model.positions.full=none",
