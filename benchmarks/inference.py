@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import farspan
+from benchmarks.scripts import SMOL, random_model
 from benchmarks.step import row
 from farspan import store
-from farspan.config.export import to_config
 from farspan.config.load import load_config
 from farspan.config.pretrained import locate
 from farspan.data.read import documents
@@ -30,7 +30,6 @@ from farspan.eval.scoring import Scorer
 from farspan.export import export
 from farspan.generate import Continuation
 
-SMOL = "HuggingFaceTB/SmolLM2-135M"
 CPU = torch.device("cpu")
 STEPS, BATCH = 32, 8  # of decoding
 Row = dict[str, Any]
@@ -153,10 +152,7 @@ def run(quick: bool, text: str) -> list[dict]:
     texts = list(documents(text))
     tokenizer, rows = Tokenizer.train([], 257), []
     with tempfile.TemporaryDirectory() as name:
-        settings = to_config(load_config(None, ["model.vocab_size=8192"]).model, 16384)
-        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings)).save_pretrained(
-            name
-        )
+        random_model(Path(name), "small", "float32", tokenizer)
         for length in (1024,) if quick else (1024, 16384):
             rows += model_cases("small", Path(name), tokenizer, tasks.haystack(tokenizer, length, texts), length)
         rows += file_cases("small", Path(name))

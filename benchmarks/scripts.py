@@ -4,9 +4,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
+from benchmarks.attention import fastest
 from benchmarks.step import row
 from farspan import store
 from farspan.config.pretrained import locate
@@ -14,6 +15,7 @@ from farspan.data.read import documents
 from farspan.data.tokenizer import Tokenizer
 
 PEER = Path(__file__).with_name("peer.py")
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 CHARACTERS, TURNS = 100_000, 3
 
 
@@ -35,9 +37,9 @@ def race(case: str, ours: str, theirs: str, folder: Path) -> dict:
     """By turns. Each may write `out`, which is removed after the clock stops."""
 
     def seconds(*words: str | Path) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *words], capture_output=True, check=True, cwd=folder)
-        taken = time.perf_counter() - start
+        taken = fastest(
+            partial(subprocess.run, [sys.executable, *words], capture_output=True, check=True, cwd=folder), 1
+        )
         shutil.rmtree(folder / "out", ignore_errors=True)
         return taken
 
@@ -53,7 +55,7 @@ def run(quick: bool, text: str) -> list[dict]:
         (folder / "text.txt").write_text("\n".join(texts)[:CHARACTERS], "utf-8")
         random_model(folder / "small", "small", "float32", tokenizer)
         if not quick:
-            (folder / "SmolLM2-135M").symlink_to(locate("HuggingFaceTB/SmolLM2-135M"))
+            (folder / "SmolLM2-135M").symlink_to(locate(SMOL))
             random_model(folder / "1B", "1b", "bfloat16", tokenizer)
         for model in ("small", "SmolLM2-135M", "1B"):
             cases[f"export, {model}"] = f"export {model} out", f"export {model} out"

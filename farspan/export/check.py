@@ -6,7 +6,7 @@ since `product` widens a matrix as it goes.
 """
 
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -53,14 +53,17 @@ def _dynamic_from(model: ModelConfig) -> int | None:
 
 def _ours(model: ModelConfig, pieces: Pieces, layers: int, window: int) -> Decoder:
     """A decoder whose layers hold their values only while they run."""
-    rooms: dict[tuple[str, torch.dtype], Tensor] = {}  # the layers take turns in them, since fresh pages are slow
+
+    @cache  # the layers take turns in it, since fresh pages are slow
+    def room(name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
 
     def fill(prefix: str, module: nn.Module, _: Any = None) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             value, *more = found = pieces(prefix + name)
             if more:
                 dtype = reduce(torch.promote_types, [piece.dtype for piece in found])
-                value = torch.cat(found, out=rooms.setdefault((name, dtype), torch.empty(parameter.shape, dtype=dtype)))
+                value = torch.cat(found, out=room(name, parameter.shape, dtype))
             setattr(module, name, nn.Parameter(value if value.ndim == 2 else value.float()))
 
     def empty(block: nn.Module, *_: Any) -> None:
