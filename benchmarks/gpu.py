@@ -99,7 +99,7 @@ def run_part(part: str, config: str, on_cpu: bool, out: Path, seconds: float) ->
     if part == "tests":
         # Most of their time goes to compiling, which several processes can share.
         workers = ["-n", "4"] if find_spec("xdist") and not on_cpu else []
-        command = ["pytest", str(ROOT / "tests" / "test_gpu.py"), "-v", "-p", "no:cacheprovider", *workers]
+        command = ["pytest", str(ROOT / "tests/kernels/test_gpu.py"), "-v", "-p", "no:cacheprovider", *workers]
     rehearsal = {"TRITON_INTERPRET": "1", "GPU_CHECK_ON_CPU": "1", "CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
     lines, began = out / f"{part}.jsonl", time.monotonic()
     lines.write_text("")

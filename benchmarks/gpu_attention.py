@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from farspan.config.schema import ModelConfig
+from farspan.config.model import ModelConfig
 from farspan.kernels import cpu, flash, record, reference
 from farspan.kernels.attention import attend
 from farspan.kernels.choose import TOLERANCE, choose, describe, relative_error

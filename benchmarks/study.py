@@ -19,7 +19,8 @@ from matplotlib.figure import Figure
 from farspan import console
 from farspan.batch import Batch
 from farspan.config.load import load_stages
-from farspan.config.schema import Config, PositionsConfig
+from farspan.config.model import PositionsConfig
+from farspan.config.schema import Config
 from farspan.data.prepare import prepare
 from farspan.data.rows import Rows
 from farspan.data.tokenizer import Tokenizer

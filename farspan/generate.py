@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from farspan.batch import Batch
-from farspan.config.schema import MAX_LENGTH
+from farspan.config.limits import MAX_LENGTH
 from farspan.errors import require
 from farspan.kernels.linear import linear
 from farspan.model.attend import Rule, earlier_keys

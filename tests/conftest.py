@@ -1,18 +1,5 @@
-import os
-
+import offline  # noqa: F401 (it keeps wandb offline)
 import pytest
-
-# Keep wandb and the ranks on this machine, and give each of the parallel test workers one core.
-os.environ.update(
-    WANDB_MODE="offline",
-    WANDB_ERROR_REPORTING="false",
-    WANDB__DISABLE_STATS="true",
-    WANDB__DISABLE_META="true",
-    WANDB__DISABLE_MACHINE_INFO="true",
-    WANDB__STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
-    GLOO_SOCKET_IFNAME="lo",
-    OMP_NUM_THREADS="1",
-)
 
 
 def pytest_runtest_setup(item):
@@ -35,3 +22,14 @@ def either_library(request, monkeypatch):
     for module in (cpu, linear):
         monkeypatch.setattr(module, "ONEDNN", request.param == "oneDNN")
         monkeypatch.setattr(module, "WIDEN", request.param == "torch")
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """The name of a tiny hybrid with a byte tokenizer, in the working directory."""
+    from commands import BYTES
+    from hf_models import save_random
+
+    monkeypatch.chdir(tmp_path)
+    BYTES.save(save_random(tmp_path / "[b]$^$", "ministral"))
+    return "[b]$^$"

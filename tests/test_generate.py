@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from test_retrieval import BYTES, command, model  # noqa: F401
+from commands import BYTES, command
 from tiny import random_tokens, tiny_model
 from torch.testing import assert_close
 
@@ -112,7 +112,7 @@ def test_text_streams_whole_characters():
     assert (text.add(), text.text) == ("\ufffd", "a語\ufffd")
 
 
-def test_command(model, tmp_path):  # noqa: F811
+def test_command(model, tmp_path):
     def ask(*options):
         return command("generate", model, "--max-tokens", 20, "--ignore-eos", *options).stdout
 

@@ -61,7 +61,7 @@ def perplexity(
 ) -> None:
     """The loss of MODEL on text, overall and by position."""
     from farspan.cli.models import tokenizer_of
-    from farspan.config.schema import MAX_LENGTH
+    from farspan.config.limits import MAX_LENGTH
     from farspan.data.sources import files
 
     require(length <= MAX_LENGTH, f"--length {length} is beyond the limit; use at most {MAX_LENGTH}")

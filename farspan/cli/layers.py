@@ -28,7 +28,7 @@ def layers(
 ) -> None:
     """Choose which layers of MODEL stay full, at the model.window and model.sink_tokens given."""
     from farspan.cli.models import settings, tokenizer_of
-    from farspan.config.schema import MAX_LENGTH
+    from farspan.config.limits import MAX_LENGTH
     from farspan.data.read import documents
     from farspan.eval.tasks import haystack
 

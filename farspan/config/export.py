@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from farspan.config.huggingface import FULL, INERT_SINKS, NAMES, ORIGINAL, SLIDING, window_of
-from farspan.config.schema import MAX_LENGTH, SECTIONS, ModelConfig, RopeConfig
+from farspan.config.limits import MAX_LENGTH
+from farspan.config.model import SECTIONS, ModelConfig, RopeConfig
 from farspan.errors import require
 
 CLASSES = {

@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from farspan.config.schema import MAX_LENGTH, ROPE_KEYS, Layer
+from farspan.config.limits import MAX_LENGTH
+from farspan.config.model import ROPE_KEYS, Layer
 from farspan.errors import UserError, require
 
 Tree = dict[str, Any]

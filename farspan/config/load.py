@@ -16,9 +16,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from farspan import store
+from farspan.config.model import ROPE_KEYS, SCALING_KEYS, SECTIONS, ModelConfig, RopeConfig
 from farspan.config.parse import parse
 from farspan.config.pretrained import settings_of
-from farspan.config.schema import ROPE_KEYS, SCALING_KEYS, SECTIONS, Config, ModelConfig, RopeConfig
+from farspan.config.schema import Config
 from farspan.errors import UserError, require
 
 Tree = dict[str, Any]

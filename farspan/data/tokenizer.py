@@ -11,7 +11,7 @@ import tokenizers
 import xxhash
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from farspan.config.schema import MAX_VOCABULARY
+from farspan.config.limits import MAX_VOCABULARY
 from farspan.errors import UserError, require
 
 EOS = "<|endoftext|>"

@@ -12,7 +12,7 @@ import torch
 from farspan import console
 from farspan.batch import Batch
 from farspan.config.huggingface import window_of
-from farspan.config.schema import ModelConfig
+from farspan.config.model import ModelConfig
 from farspan.data.tokenizer import Tokenizer
 from farspan.eval.scoring import Scorer
 from farspan.eval.tasks import Prompt, Suite

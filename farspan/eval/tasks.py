@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from farspan.config.schema import MAX_LENGTH
+from farspan.config.limits import MAX_LENGTH
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from farspan import store
 from farspan.config.export import DRAFT, check_target, to_config
 from farspan.config.huggingface import INERT_SINKS, read_config
+from farspan.config.model import ModelConfig
 from farspan.config.pretrained import is_checkpoint, locate
-from farspan.config.schema import Config, ModelConfig
+from farspan.config.schema import Config
 from farspan.data.tokenizer import Tokenizer
 from farspan.export import shards
 from farspan.model import weights

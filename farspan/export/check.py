@@ -15,7 +15,8 @@ import transformers
 from torch import Tensor, nn
 
 from farspan.config.huggingface import window_of
-from farspan.config.schema import MAX_LENGTH, ModelConfig
+from farspan.config.limits import MAX_LENGTH
+from farspan.config.model import ModelConfig
 from farspan.errors import UserError, require
 from farspan.kernels.choose import relative_error
 from farspan.kernels.linear import product

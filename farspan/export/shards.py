@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from farspan.config.schema import ModelConfig
+from farspan.config.model import ModelConfig
 from farspan.errors import UserError
 from farspan.kernels.sizes import runs
 from farspan.model.huggingface import INDEX, parts

@@ -6,7 +6,7 @@ from typing import cast, get_args
 
 import torch
 
-from farspan.config.schema import KernelName
+from farspan.config.model import KernelName
 from farspan.errors import require
 from farspan.kernels import flash, record, reference
 from farspan.kernels.mask import Kernel, Mask

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from farspan.batch import Batch
-from farspan.config.schema import ModelConfig
+from farspan.config.model import ModelConfig
 from farspan.errors import require
 from farspan.kernels.choose import choose
 from farspan.kernels.fused import rms_norm, swiglu

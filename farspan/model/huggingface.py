@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from farspan.config.huggingface import INERT_SINKS, read_config
-from farspan.config.schema import ModelConfig
+from farspan.config.model import ModelConfig
 from farspan.errors import UserError, require
 from farspan.model.weights import Files, shapes
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from farspan.batch import Batch
-from farspan.config.schema import ModelConfig, RopeConfig
+from farspan.config.model import ModelConfig, RopeConfig
 
 
 class Turn(NamedTuple):

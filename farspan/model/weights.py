@@ -9,8 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from farspan.config.model import ModelConfig
 from farspan.config.pretrained import is_checkpoint, locate
-from farspan.config.schema import ModelConfig
 from farspan.model.decoder import Decoder
 
 Weights = Callable[[str], Tensor]  # from a parameter's name to its value, on the host, in any floating type

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from farspan.config.schema import SECTIONS, Config, ModelConfig
+from farspan.config.model import SECTIONS, ModelConfig
+from farspan.config.schema import Config
 from farspan.parallel.shares import Box, full_shares, shards
 
 

@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from farspan import console, store
 from farspan.config.load import KEPT, differences, merge, to_yaml
+from farspan.config.model import SECTIONS, RopeConfig
 from farspan.config.pretrained import settings_of
-from farspan.config.schema import SECTIONS, Config, RopeConfig
+from farspan.config.schema import Config
 from farspan.data.corpus import Corpus
 from farspan.data.prepare import prepare
 from farspan.data.tokenizer import Tokenizer

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from launching import metrics
+from launching import ROOT, metrics
 from tiny_run import assert_same_tensors, final_tensors, write_job
 
 import farspan
@@ -335,7 +335,7 @@ def test_nothing_is_unpickled(train, monkeypatch):
     assert len(metrics(train("train.steps=2"))) == 2
 
 
-@pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "formats").glob("v*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/formats/v*")), ids=lambda path: path.name)
 def test_a_run_stored_in_each_released_format_resumes(stored, tmp_path, monkeypatch, capsys):
     shutil.copytree(stored, tmp_path / "copy")
     monkeypatch.chdir(tmp_path / "copy")

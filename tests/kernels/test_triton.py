@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
+from attention_cases import assert_match, inputs
 from gpu_cases import SHAPES, random_mask, run, tensors, worst_error
-from test_attention import assert_match, inputs
 from tiny import CPU, dense_attention
 
 import farspan

@@ -4,34 +4,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
-from test_import import SMOL, save_random
+from commands import BYTES, command
+from hf_models import SMOL
 from tiny import CPU, tiny_config, tiny_model
 
 import farspan
-from farspan.cli import main
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError
 from farspan.eval import during, retrieval
 from farspan.eval.retrieval import Outcome, Reach
 from farspan.eval.scoring import Scorer
 from farspan.eval.tasks import TASKS, Suite, build, haystack
-
-BYTES = Tokenizer.train([], 257)
-
-
-def command(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
-
-
-@pytest.fixture
-def model(tmp_path, monkeypatch):
-    """The name of a tiny hybrid with a byte tokenizer, in the working directory."""
-    monkeypatch.chdir(tmp_path)
-    BYTES.save(save_random(tmp_path / "[b]$^$", "ministral"))
-    return "[b]$^$"
 
 
 @pytest.fixture(scope="module", params=["bytes", "smollm2"])

@@ -3,37 +3,16 @@ from itertools import accumulate
 
 import pytest
 import torch
+from attention_cases import assert_match, inputs
 from tiny import CPU, dense_attention
 
 import farspan
 from farspan.errors import UserError
 from farspan.kernels import cpu, reference
-from farspan.kernels.choose import TOLERANCE, relative_error, self_check
+from farspan.kernels.choose import relative_error, self_check
 from farspan.model.attend import Rule, attend_at
 
 KERNELS = ["cpu", "reference"]
-
-
-def inputs(queries, keys, heads, kv_heads, width, seed):
-    torch.manual_seed(seed)
-    shapes = [(queries, heads, width), (keys, kv_heads, width), (keys, kv_heads, width)]
-    return [torch.randn(shape, dtype=torch.float64) for shape in shapes]
-
-
-def results(function, tensors, dtype):
-    leaves = [x.to(dtype).requires_grad_() for x in tensors]
-    out = function(*leaves)
-    dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
-    return out.detach(), *torch.autograd.grad(out, leaves, dout.to(dtype))
-
-
-def assert_match(ours, oracle, tensors, dtype):
-    rounded = [x.to(dtype).double() for x in tensors]
-    for got, expected in zip(results(ours, rounded, dtype), results(oracle, rounded, torch.float64), strict=True):
-        assert got.dtype == dtype
-        # With a single visible key, dq and dk are zero, and only an absolute error means anything.
-        error = relative_error(got, expected) if expected.norm() > 1e-9 else got.abs().max() / 10
-        assert error <= TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 import torch
-from test_import import save_random
-from test_retrieval import BYTES, command, model  # noqa: F401
+from commands import BYTES, command
+from hf_models import save_random
 from tiny import tiny_model
 from torch.nn import functional as F
 
@@ -70,5 +70,5 @@ def test_the_printed_settings_load(tmp_path, budget):
         (["--budget", 1, "data.column=body"], "has no effect here"),
     ],
 )
-def test_mistakes(model, arguments, message):  # noqa: F811
+def test_mistakes(model, arguments, message):
     assert message in command("layers", model, *arguments, code=1).stderr

@@ -5,9 +5,9 @@ import launching
 import numpy as np
 import pytest
 import torch
+from commands import BYTES, command
+from hf_models import their_logits
 from safetensors.torch import load_file, save_file
-from test_import import their_logits
-from test_retrieval import BYTES, command, model  # noqa: F401
 from tiny import CPU, random_row, random_tokens, tiny_config, tiny_model
 from torch.nn import functional as F
 
@@ -31,7 +31,7 @@ def losses(logits, tokens):
     return F.cross_entropy(logits[:-1], torch.as_tensor(tokens[1:]), reduction="none")
 
 
-def test_perplexity_equals_transformers(model, data, tmp_path):  # noqa: F811
+def test_perplexity_equals_transformers(model, data, tmp_path):
     report = json.loads(command("eval", "perplexity", model, "--data", data, "--length", 100, "--json").stdout)
     documents = [[*BYTES.encode(text), BYTES.eos] for text in TEXTS]
     pieces = [document[start : start + 100] for document in documents for start in range(0, len(document), 100)]
@@ -78,7 +78,7 @@ def test_a_short_context_matters_only_to_a_model_that_sees_further(prefix):
     assert same == [True, False, False, False]
 
 
-def test_table_of_two_models(model, data):  # noqa: F811
+def test_table_of_two_models(model, data):
     arguments = "--data", data, "--length", 64, "--context", 16, "--max-tokens", 70
     table = command("eval", "perplexity", model, model, "model.window=2", *arguments).stdout
     _, tokens, *figures = next(line for line in table.splitlines() if line.startswith(" all")).split()
@@ -86,7 +86,7 @@ def test_table_of_two_models(model, data):  # noqa: F811
     assert len(set(figures)) == 4
 
 
-def test_a_diverged_model_still_gives_valid_json(model, data, tmp_path):  # noqa: F811
+def test_a_diverged_model_still_gives_valid_json(model, data, tmp_path):
     file = tmp_path / model / "model.safetensors"
     save_file({name: value * np.nan for name, value in load_file(file).items()}, file)
     out = command("eval", "perplexity", model, "--data", data, "--length", 64, "--json").stdout
@@ -106,7 +106,7 @@ def test_report_during_training(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["perplexity", "retrieval"])
-def test_two_ranks_give_the_figures_of_one(model, data, tmp_path, kind):  # noqa: F811
+def test_two_ranks_give_the_figures_of_one(model, data, tmp_path, kind):
     (data / "long.txt").write_text("More text than one row holds. " * 160)
     options = ["--data", data, "--length", 301, "--context", 32]
     if kind == "retrieval":
@@ -134,7 +134,7 @@ def test_two_ranks_give_the_figures_of_one(model, data, tmp_path, kind):  # noqa
         "export MODEL out model.sink_tokens=4",
     ],
 )
-def test_a_mistake_is_answered_before_torch_is_imported(model, arguments):  # noqa: F811
+def test_a_mistake_is_answered_before_torch_is_imported(model, arguments):
     words = arguments.replace("MODEL", model).split()
     log = launching.run([sys.executable, "-X", "importtime", "-m", "farspan", *words], ok=False).stderr
     assert log.splitlines()[-1].startswith("Error: ")

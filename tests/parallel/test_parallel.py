@@ -64,7 +64,7 @@ def verified(tmp_path_factory):
     def launch(world):
         path = tmp_path_factory.mktemp("ranks") / "cases.json"
         path.write_text(json.dumps(CASES[world] + FAULTS * (world == 2)))
-        run(deepspeed(world, ROOT / "tests/rank_worker.py", path), timeout=1500)
+        run(deepspeed(world, ROOT / "tests/helpers/rank_worker.py", path), timeout=1500)
         return json.loads(path.with_suffix(".out").read_text())
 
     return launch

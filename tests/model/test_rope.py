@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from farspan.batch import Batch
 from farspan.config.export import to_config
-from farspan.config.schema import RopeConfig
+from farspan.config.model import RopeConfig
 from farspan.errors import UserError
 from farspan.model.attend import Packed
 from farspan.model.positions import amplitude, frequencies, rotate, turn

@@ -5,9 +5,9 @@ from dataclasses import asdict
 import pytest
 import torch
 import transformers
+from commands import BYTES, command
+from hf_models import FAMILIES, SMOL, save_random, their_logits
 from safetensors.torch import load_file, save_file
-from test_import import FAMILIES, SMOL, save_random, their_logits
-from test_retrieval import BYTES, command
 from tiny import random_tokens, tiny_config
 from torch.testing import assert_close
 

@@ -1,6 +1,6 @@
 """SIGKILL a two-rank run at seeded random moments; it must end bit for bit as an unbroken one.
 
-python tests/kill_run.py --kills 50
+python tests/helpers/kill_run.py --kills 50
 """
 
 import argparse
@@ -63,7 +63,7 @@ def kill_and_compare(folder, kills, seed=0):
 
 
 if __name__ == "__main__":
-    import conftest  # noqa: F401 (it keeps wandb offline)
+    import offline  # noqa: F401 (it keeps wandb offline)
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)

@@ -11,7 +11,7 @@ import torch
 from tiny import CPU
 from torch.nn.attention.flex_attention import create_block_mask
 
-from farspan.config.schema import ModelConfig
+from farspan.config.model import ModelConfig
 from farspan.kernels import cpu, record
 from farspan.kernels.mask import Mask
 

@@ -1,0 +1,27 @@
+"""Holding an attention function against an oracle, gradients included."""
+
+import torch
+
+from farspan.kernels.choose import TOLERANCE, relative_error
+
+
+def inputs(queries, keys, heads, kv_heads, width, seed):
+    torch.manual_seed(seed)
+    shapes = [(queries, heads, width), (keys, kv_heads, width), (keys, kv_heads, width)]
+    return [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+
+
+def results(function, tensors, dtype):
+    leaves = [x.to(dtype).requires_grad_() for x in tensors]
+    out = function(*leaves)
+    dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    return out.detach(), *torch.autograd.grad(out, leaves, dout.to(dtype))
+
+
+def assert_match(ours, oracle, tensors, dtype):
+    rounded = [x.to(dtype).double() for x in tensors]
+    for got, expected in zip(results(ours, rounded, dtype), results(oracle, rounded, torch.float64), strict=True):
+        assert got.dtype == dtype
+        # With a single visible key, dq and dk are zero, and only an absolute error means anything.
+        error = relative_error(got, expected) if expected.norm() > 1e-9 else got.abs().max() / 10
+        assert error <= TOLERANCE[dtype]

@@ -1,0 +1,15 @@
+"""Imported for its effect on the environment."""
+
+import os
+
+# Keep wandb and the ranks on this machine, and give each of the parallel test workers one core.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB__DISABLE_STATS="true",
+    WANDB__DISABLE_META="true",
+    WANDB__DISABLE_MACHINE_INFO="true",
+    WANDB__STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
