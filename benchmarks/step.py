@@ -99,7 +99,7 @@ def transformers_step(config: Any, documents: list[Any], attention: str) -> Any:
     import torch
     import transformers
 
-    from farspan.model.load import default_device, dtype_of
+    from farspan.device import default_device, dtype_of
 
     ours, device = config.model, default_device()
     kinds = ["sliding_attention" if layer.window else "full_attention" for layer in ours.schedule]
@@ -165,7 +165,7 @@ def main() -> None:
     import torch
 
     from farspan.config.load import load_config
-    from farspan.model.load import default_device, dtype_of
+    from farspan.device import default_device, dtype_of
     from farspan.plan.compute import training_flops
     from farspan.train import machine
 

@@ -1,21 +1,7 @@
 """What a command asks of its own process. Imports no torch."""
 
 import ctypes
-import gc
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """For large libraries. A third of their start-up goes on searches for garbage that find next to none."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # or the searches would only come later
-        gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from farspan import console, process
+from farspan import console
 from farspan.cli import shared
 from farspan.errors import require
 
@@ -73,9 +73,8 @@ def perplexity(
         console.warn("these models have different tokenizers, so their losses per token do not compare")
     folder = _folder(out, words[0])
 
-    with process.importing():
-        from farspan.data.read import documents
-        from farspan.eval import perplexity
+    from farspan.data.read import documents
+    from farspan.eval import perplexity
 
     def measure(name: str, score: "Scorer", context: int | None) -> dict[str, Any]:
         texts, tokenizer = documents(data, configs[name].data.column, configs[name].data.encoding), tokenizers[name]
@@ -146,8 +145,7 @@ def retrieval(
             texts[name] = prompts.haystack(tokenizers[name], max(suite.lengths), own)
     folder = _folder(out, words[0])
 
-    with process.importing():
-        from farspan.eval.retrieval import Reach, evaluate
+    from farspan.eval.retrieval import Reach, evaluate
 
     reaches = {name: Reach.of(config.model) for name, config in configs.items()}
     borrowed = next(filter(None, reaches.values()), None)  # a full model is split by the zones of the one beside it

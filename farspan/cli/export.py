@@ -31,10 +31,9 @@ def export(model: str, folder: Path, overrides: tuple[str, ...], as_json: bool) 
         console.warn(f"{model} has no tokenizer.json, so the export has none; set data.tokenizer to add one")
 
     process.keep_freed_memory()
-    with process.importing():  # transformers imports as it goes
-        from farspan.export import export
+    from farspan.export import export
 
-        report = export(config, folder, tokenizer)
+    report = export(config, folder, tokenizer)
     if as_json:
         shared.print_json(report)
         return

@@ -79,9 +79,8 @@ def generate(
     prompts = [tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos] for text in texts]
 
     process.keep_freed_memory()
-    with process.importing():
-        from farspan.generate import Sampling, stream
-        from farspan.model.load import from_config
+    from farspan.generate import Sampling, stream
+    from farspan.model.load import from_config
 
     def show(text: str) -> None:
         if not as_json:

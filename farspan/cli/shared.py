@@ -1,7 +1,5 @@
 """What all commands have in common: their arguments, their JSON, and how they report a mistake."""
 
-import atexit
-import gc
 import json
 import os
 import sys
@@ -57,7 +55,6 @@ class Command(click.Command):
     """Shows a user's mistake, or the system's refusal of a file, as one message."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        atexit.register(gc.freeze)  # Python's last collection would spend most of a second on torch's modules
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort):

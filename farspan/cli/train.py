@@ -2,7 +2,6 @@
 
 import click
 
-from farspan import process
 from farspan.cli import shared
 
 
@@ -22,8 +21,7 @@ def train(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
     follow_launcher()
     stages = load_stages(config, overrides)
 
-    with process.importing():
-        from farspan.train import loop
+    from farspan.train import loop
 
     result = loop.train(stages)
     if as_json:
@@ -55,8 +53,7 @@ def verify(config: str, overrides: tuple[str, ...], ranks: int | None, as_json: 
     if not launched and ranks > 1:
         raise SystemExit(shared.launch(ranks, ["verify", config, *overrides, *["--json"] * as_json]))
 
-    with process.importing():
-        from farspan.verify import verify
+    from farspan.verify import verify
 
     cases = verify(stages)
     passed = all(case["passed"] for case in cases)

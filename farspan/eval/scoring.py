@@ -32,7 +32,7 @@ class Scorer:
         """
         rows, layout = iter(rows), self.layout
         while turn := list(islice(rows, layout.dp)):
-            own = turn[layout.team] if layout.team < len(turn) else Batch.pack([], 1)
+            own = turn[layout.dp_rank] if layout.dp_rank < len(turn) else Batch.pack([], 1)
             length = max(layout.sp, *map(len, turn if self.lockstep else [own]))
             if len(own) < length:
                 own = Batch.join([own, Batch.pack([], length - len(own))])

@@ -13,8 +13,8 @@ import torch
 from torch import distributed as dist
 
 from farspan import process
+from farspan.device import default_device
 from farspan.errors import UserError
-from farspan.model.load import default_device
 from farspan.parallel.shares import check_sp
 
 T = TypeVar("T")
@@ -93,23 +93,23 @@ def together() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Layout:
-    """dp teams of sp neighbouring ranks. A team shares each of its rows."""
+    """dp groups of sp neighbouring ranks. A group shares each of its rows."""
 
     dp: int = 1
     sp: int = 1
     rank: int = 0
-    group: Any = None  # this rank's team
+    group: Any = None  # this rank's sp group
 
     @property
     def world(self) -> int:
         return self.dp * self.sp
 
     @property
-    def team(self) -> int:
+    def dp_rank(self) -> int:
         return self.rank // self.sp
 
     @property
-    def member(self) -> int:
+    def sp_rank(self) -> int:
         return self.rank % self.sp
 
 

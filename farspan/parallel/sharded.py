@@ -16,7 +16,7 @@ def shard(row: Batch, layout: Layout, traffic: Traffic) -> tuple[Batch, Attend]:
     """This rank's piece of a row, and how it attends."""
     if layout.sp == 1:
         return row, Packed(row.bounds)
-    own = shards(len(row), layout.sp)[layout.member]
+    own = shards(len(row), layout.sp)[layout.sp_rank]
     return row.piece(own.start, own.stop), Sharded(row.bounds, layout, traffic)
 
 
@@ -33,11 +33,11 @@ class Sharded:
         return [Box(tokens, range(x.shape[1])) for tokens in shards(self.bounds[-1], self.layout.sp)]
 
     def _exchange(self, *routes: Route) -> Exchange:
-        return Exchange(routes, self.layout.member, self.layout.group, self.traffic)
+        return Exchange(routes, self.layout.sp_rank, self.layout.group, self.traffic)
 
     def _local(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, window: int) -> Tensor:
         held = self._held(k)
-        start = held[self.layout.member].tokens.start
+        start = held[self.layout.sp_rank].tokens.start
         wanted = zip(*(earlier_keys(self.bounds, box.tokens.start, rule) for box in held), strict=True)
         sinks, halo = (Route(held, [Box(tokens, held[0].heads) for tokens in ranges]) for ranges in wanted)
         exchange = self._exchange(sinks, halo, sinks, halo)
@@ -55,7 +55,7 @@ class Sharded:
         queries, keys = full_shares(self.bounds, self.layout.sp, q.shape[1], k.shape[1])
         there, back = Route(self._held(q), queries), Route(queries, self._held(q))
         q, k, v = self._exchange(there, *[Route(self._held(k), keys)] * 2)(q, k, v)
-        tokens, heads = queries[self.layout.member]
+        tokens, heads = queries[self.layout.sp_rank]
         slopes, logits = (x if x is None else x[heads.start : heads.stop] for x in (rule.slopes, rule.sink_logits))
         out = attend_at(self.bounds, tokens.start, q, k, v, replace(rule, slopes=slopes, sink_logits=logits))
         return self._exchange(back)(out)[0]

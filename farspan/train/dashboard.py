@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from farspan import console, process, store
+from farspan import console, store
 from farspan.config.schema import WandbConfig
 from farspan.train.history import History, Record
 
@@ -44,8 +44,7 @@ class Dashboard:
                 self.log(record)
 
     def _start(self, settings: dict[str, Any]) -> Any:
-        with process.importing():
-            import wandb
+        import wandb
 
         def start(mode: Literal["online", "offline"]) -> Any:
             return wandb.init(

@@ -20,9 +20,9 @@ from torch import distributed as dist
 from torch.nn import functional as F
 
 from farspan.config.schema import Config, ParallelConfig
+from farspan.device import dtype_of
 from farspan.kernels import sizes
 from farspan.model.decoder import Decoder
-from farspan.model.load import dtype_of
 from farspan.model.weights import Weights, shapes
 from farspan.parallel import ranks
 

@@ -9,10 +9,20 @@ from pathlib import Path
 import psutil
 import torch
 
+from farspan.config.schema import Config
 from farspan.kernels.linear import product
+from farspan.parallel import ranks
+from farspan.parallel.shares import check_sp
 
 # The maker's dense bf16 TFLOP/s, by the first of these found in the card's name.
 _RATED = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
+
+
+def start(stages: list[Config]) -> torch.device:
+    """Join the ranks on this rank's device, and refuse what the machine cannot do. Call it before preparing data."""
+    for stage in stages:
+        check_sp(stage.parallel.sp, ranks.world_size())
+    return ranks.connect()
 
 
 @cache

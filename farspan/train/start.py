@@ -18,12 +18,11 @@ from farspan.config.schema import Config
 from farspan.data.corpus import Corpus
 from farspan.data.prepare import prepare
 from farspan.data.tokenizer import Tokenizer
+from farspan.device import dtype_of
 from farspan.errors import UserError, require
 from farspan.eval import during
 from farspan.kernels.choose import choose, describe, self_check
-from farspan.model.load import dtype_of
 from farspan.parallel import ranks
-from farspan.parallel.shares import check_sp
 from farspan.plan import compute, memory
 from farspan.train import checkpoint, machine
 from farspan.train.checkpoint import Progress
@@ -55,9 +54,7 @@ class Run:
 @contextmanager
 def opened(stages: list[Config]) -> Iterator[Run]:
     """Every rank must call it. The folder is this job's until the block ends."""
-    for stage in stages:
-        check_sp(stage.parallel.sp, ranks.world_size())
-    device, layout = ranks.connect(), ranks.layout(1)
+    device, layout = machine.start(stages), ranks.layout(1)
     folder = Path(stages[0].run.dir).expanduser()
     lock = FileLock(folder / "lock", timeout=0)
     try:

@@ -31,10 +31,10 @@ class Work:
 def fetch(engine: Engine, row: Callable[[int], Batch], numbers: Sequence[int]) -> Work:
     """Deal the rows `numbers` out to the teams, and start this rank's pieces on their way to the device."""
     config, layout, traffic = engine.config, engine.layout, Traffic()
-    rows = [row(number) for number in numbers[layout.team :: layout.dp]]
+    rows = [row(number) for number in numbers[layout.dp_rank :: layout.dp]]
     targets = sum(int((row.targets != NO_TARGET).sum()) for row in rows)
     flops = sum(training_flops(config.model, row.bounds) for row in rows)
-    totals = ranks.reduce([count * (layout.member == 0) for count in (targets, sum(map(len, rows)), flops)])
+    totals = ranks.reduce([count * (layout.sp_rank == 0) for count in (targets, sum(map(len, rows)), flops)])
     # Every rank makes the same number of passes, since ZeRO communicates in each.
     if len(rows) * layout.dp < len(numbers):
         rows.append(Batch.pack([], config.data.length))
