@@ -22,6 +22,7 @@ class Mask:
     """Causal attention inside packed documents. Host data only, and hashable, so back ends can cache their plans.
 
     The queries are the last T of the S keys. Only the first document may have keys before its first query.
+    The exception is a `block` of keys that all lie before the queries.
 
     >>> mask = Mask.between((0, 5, 9), start=4, end=7, window=3)
     >>> mask.bounds, mask.queries, mask.earlier
@@ -33,6 +34,16 @@ class Mask:
     bounds: tuple[int, ...]  # of the documents on the key axis, rising from 0 to S
     queries: int  # T, at least 1
     window: int | None  # key j is visible to the query at key i when 0 <= i - j < window; None for no limit
+    causal: bool = True  # False in a `block`
+
+    @classmethod
+    def block(cls, queries: int, keys: int) -> Self:
+        """Every query sees every key, and the queries follow the last key. Only the reference takes ALiBi here.
+
+        >>> Mask.block(queries=3, keys=2).pairs
+        6
+        """
+        return cls((0, keys), queries, None, causal=False)
 
     @classmethod
     def between(cls, bounds: Sequence[int], start: int, end: int, window: int | None) -> Self:
@@ -48,11 +59,13 @@ class Mask:
     @property
     def earlier(self) -> int:
         """The keys before the first query: query t is key t + earlier."""
-        return self.keys - self.queries
+        return self.keys - self.queries if self.causal else self.keys
 
     @cached_property
     def first(self) -> np.ndarray:
         """[T] The first key that each query sees. It never falls."""
+        if not self.causal:
+            return np.zeros(self.queries, np.int64)
         own = np.arange(self.earlier, self.keys)
         bounds = np.asarray(self.bounds)
         starts = bounds[bounds.searchsorted(own, side="right") - 1]
@@ -61,7 +74,8 @@ class Mask:
     @property
     def seen(self) -> np.ndarray:
         """[T] How many keys each query sees."""
-        return np.arange(self.earlier, self.keys) - self.first + 1
+        last = np.minimum(self.earlier + np.arange(self.queries), self.keys - 1)
+        return last - self.first + 1
 
     @property
     def pairs(self) -> int:

@@ -13,13 +13,16 @@ def _wide(x: Tensor, heads: int) -> Tensor:
 
 def _scores(q: Tensor, k: Tensor, mask: Mask, slopes: Tensor | None) -> Tensor:
     key = torch.arange(mask.keys, device=q.device)
-    document = torch.bucketize(key, torch.tensor(mask.bounds, device=q.device), right=True)
-    age = key[mask.earlier :, None] - key[None, :]
-    same_document = document[mask.earlier :, None] == document[None, :]
-    visible = same_document & (age >= 0) & (age < (mask.window or mask.keys))
+    query = torch.arange(mask.queries, device=q.device) + mask.earlier
+    age = query[:, None] - key[None, :]
     scores = torch.einsum("thd,shd->hts", q, k) * q.shape[-1] ** -0.5
     if slopes is not None:
         scores = scores - slopes[:, None, None].to(scores.dtype) * age
+    if not mask.causal:
+        return scores
+    document = torch.bucketize(key, torch.tensor(mask.bounds, device=q.device), right=True)
+    same_document = document[query, None] == document[None, :]
+    visible = same_document & (age >= 0) & (age < (mask.window or mask.keys))
     return scores.masked_fill(~visible, -torch.inf)
 
 
