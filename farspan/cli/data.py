@@ -16,17 +16,18 @@ def prepare(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Tokenize and pack the data of CONFIG."""
     from farspan.config.load import load_stages
     from farspan.data.prepare import prepare
+    from farspan.data.report import report
 
     reports, tokenizer = [], None
     for stage in load_stages(config, overrides):
         corpus = prepare(stage, tokenizer)
         tokenizer = corpus.tokenizer
-        reports.append(corpus.report(stage))
+        reports.append(report(corpus, stage))
     if as_json:
         shared.print_json(reports[0] | ({"stages": reports} if len(reports) > 1 else {}))
         return
-    for number, report in enumerate(reports, 1):
-        _show(report, f"Stage {number}" if len(reports) > 1 else None)
+    for number, each in enumerate(reports, 1):
+        _show(each, f"Stage {number}" if len(reports) > 1 else None)
 
 
 def _show(report: dict[str, Any], title: str | None) -> None:

@@ -1,10 +1,10 @@
 """Every setting, with its default, its meaning and the values that it refuses."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from farspan.config.limits import MAX_LENGTH, MAX_VOCABULARY, within
+from farspan.config.data import DataConfig
+from farspan.config.limits import MAX_LENGTH, within
 from farspan.config.model import ModelConfig
 from farspan.errors import require
 
@@ -19,34 +19,6 @@ class RunConfig:
         require(self.dir.strip(), "run.dir is empty; name a folder")
         within("run", self, ["seed"], 0, 2**32 - 1)
         within("run", self, ["time_limit"], 0)
-
-
-@dataclass(frozen=True)
-class DataConfig:
-    path: Any = None  # a file, folder, glob or hub data set; a list of them; or a mapping from each to its weight
-    column: str = "text"  # the field that holds the text, in records
-    encoding: str = "utf-8"  # of the files
-    tokenizer: str | None = None  # hub id or path; null takes the pretrained model's, else trains a byte-level BPE
-    vocab_size: int = 8192  # of a tokenizer trained here
-    length: int = 16384  # tokens in a row
-    validation: float = 0.01  # share of documents held out; 0 for none
-    cache: str | None = None  # folder of prepared data; null is `prepared` beside the run folder
-
-    @property
-    def sources(self) -> dict[str, float | None]:
-        """Each source with its weight. With no weights, sources count by their size."""
-        if isinstance(self.path, dict):
-            return {str(path): weight for path, weight in self.path.items()}
-        paths = self.path if isinstance(self.path, list) else [self.path]
-        return {str(path): None for path in paths if path is not None}
-
-    def check(self) -> None:
-        within("data", self, ["length"], 2, MAX_LENGTH)
-        within("data", self, ["vocab_size"], 257, MAX_VOCABULARY)
-        within("data", self, ["validation"], 0, 0.5)
-        for path, weight in self.path.items() if isinstance(self.path, dict) else ():
-            fits = isinstance(weight, int | float) and 0 < weight < math.inf
-            require(fits, f"data.path gives {path} the weight {weight}; use a number above 0")
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from farspan.data.sources import HUB, files
+from farspan.config.data import HUB
+from farspan.data.sources import files
 from farspan.errors import UserError, require
 
 

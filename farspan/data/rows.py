@@ -6,11 +6,10 @@ import numpy as np
 import xxhash
 
 from farspan.batch import Batch
+from farspan.config.data import SYNTHETIC
 from farspan.config.schema import Config
 from farspan.data import synthetic
-from farspan.data.corpus import Corpus
-from farspan.data.prepare import mixture
-from farspan.data.sources import SYNTHETIC
+from farspan.data.corpus import Corpus, packed
 
 
 def shuffled(index: int, count: int, key: object) -> int:
@@ -48,10 +47,10 @@ def interleave(index: int, weights: list[Fraction]) -> tuple[int, int]:
 class Rows:
     def __init__(self, corpus: Corpus, config: Config) -> None:
         self.tokenizer, self.seed, self.length = corpus.tokenizer, config.run.seed, config.data.length
-        weights = mixture(config.data)
+        weights = config.data.mixture
         self.groups, self.weights = list(weights), [Fraction(str(weight)) for weight in weights.values()]
         shards = {source: corpus.shards[group] for source, group in enumerate(weights) if group in corpus.shards}
-        self.packed = {source: shard.packed(config.data) for source, shard in shards.items()}
+        self.packed = {source: packed(shard, config.data) for source, shard in shards.items()}
         # Rows in one pass. The sources of a mixture each repeat at their own pace, and synthetic ones never do.
         self.epoch: int | None = len(self.packed[0][0]) if len(weights) == len(shards) == 1 else None
 

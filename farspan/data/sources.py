@@ -6,9 +6,9 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from farspan.config.data import HUB, STDLIB
 from farspan.errors import require
 
-STDLIB, HUB, SYNTHETIC = "stdlib:", "hf:", "synthetic:"
 CLUTTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}  # hidden in all but name
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from farspan import console
 from farspan.config.schema import Config
-from farspan.data.sources import SYNTHETIC
 from farspan.parallel.shares import check_sp
 from farspan.plan import compute, memory
 
@@ -19,7 +18,7 @@ def vocabulary(config: Config) -> int:
 
         return Tokenizer.load(config.data.tokenizer).size
     sources = config.data.sources
-    return 257 if sources and all(name.startswith(SYNTHETIC) for name in sources) else config.data.vocab_size
+    return 257 if sources and all(source.synthetic for source in sources) else config.data.vocab_size
 
 
 def plan(config: Config, vocab_size: int, world: int, gpu: bool, device_memory: int | None) -> dict[str, Any]:

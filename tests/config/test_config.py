@@ -93,7 +93,7 @@ def test_recipes_build_on_one_another_and_overrides_come_last(tmp_path):
         tmp_path / "b.yaml", ["train.rows=8", "stages.1.train.steps=7", "train.steps=9", "run.dir=007"]
     )
     assert (first.model.dim, first.train.lr, first.train.rows, first.run.dir) == (128, 0.5, 8, "007")
-    assert (first.data.sources, second.data.sources) == ({"x.txt": 1}, {"y.txt": 2})
+    assert (first.data.mixture, second.data.mixture) == ({("x.txt",): 1}, {("y.txt",): 2})
     assert (first.train.steps, second.train.steps) == (9, 7)
     (tmp_path / "resolved.yaml").write_text(to_yaml(stages))
     assert load_stages(tmp_path / "resolved.yaml") == stages

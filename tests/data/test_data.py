@@ -172,7 +172,8 @@ def test_many_callers_prepare_once(capsys):
 def test_a_kill_leaves_nothing_half_done(tmp_path):
     BYTES.save("bytes")
     settings = f"path={write(['many words ' * 1000] * 2000)!r}, tokenizer='bytes'"
-    code = f"from farspan.data.prepare import *; prepare(Config(data=DataConfig({settings})))"
+    imports = "from farspan.data.prepare import *; from farspan.config.schema import *"
+    code = f"{imports}; prepare(Config(data=DataConfig({settings})))"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         while process.poll() is None and not list(tmp_path.glob("runs/prepared/.tokens-*/ids.bin")):
             time.sleep(0.002)
