@@ -1,11 +1,16 @@
-"""Checkpoint folders: whole or absent, versioned, and checked against their checksums. Imports no torch."""
+"""Checkpoint folders: whole or absent, versioned, and checked against their checksums. Imports no torch.
+
+A run folder may be someone else's. So only the files that a manifest lists are read, and no write follows a link.
+"""
 
 import hashlib
 import json
 import os
 import re
+import uuid
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +45,35 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file or the new one."""
-    draft = path.with_name(f"{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+def own(path: Path) -> Path:
+    """`path`, a file or folder directly inside a run folder, unless opening it would lead somewhere else."""
+    require(not path.is_symlink(), f"{path} is a link, which may lead out of the run; remove it, or put a copy there")
+    require(not path.exists() or path.is_file() or path.is_dir(), f"{path} is a pipe or a device; remove it")
+    return path
+
+
+def own_folder(run: Path, *names: str) -> Path:
+    """The folder `run/names...`, made if need be. `run` itself may be a link, but nothing below it."""
+    run.mkdir(parents=True, exist_ok=True)
+    folder = run
+    for name in names:
+        folder = own(folder / name)
+        folder.mkdir(exist_ok=True)
+    return folder
+
+
+def replace_file(path: Path, content: str | bytes | Iterable[bytes]) -> None:
+    """A kill or a full disk leaves the old file or the new one. A link is replaced, and its target left alone."""
+    if isinstance(content, str):
+        content = content.encode()
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with draft.open("xb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def checksum(path: Path) -> str:
@@ -67,9 +95,10 @@ def publish(draft: Path, folder: Path, files: dict[str, str], state: dict[str, A
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
     try:
-        manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+        manifest = dict(json.loads(path.read_bytes() if path.is_file() else b""))
+    except (ValueError, TypeError, RecursionError):
         raise Damaged(f"checkpoint {folder} is damaged: {MANIFEST} is missing or unreadable") from None
     if manifest.pop("checksum", None) != _seal(manifest):
         raise Damaged(f"checkpoint {folder} is damaged: {MANIFEST} does not match its checksum")
@@ -77,7 +106,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest["format"] <= FORMAT,
         f"checkpoint {folder} has format {manifest['format']}, and this farspan reads up to {FORMAT}; upgrade farspan",
     )
+    for name in manifest["files"]:
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise Damaged(f"checkpoint {folder} is damaged: {MANIFEST} lists {name!r}, which is not a file of its own")
     return manifest
+
+
+def listed(folder: Path, pattern: str = "*") -> list[Path]:
+    """The files of a checkpoint whose names match. Whatever else lies in its folder is no part of it."""
+    return [folder / name for name in sorted(read_manifest(folder)["files"]) if fnmatchcase(name, pattern)]
 
 
 def check_files(folder: Path, manifest: dict[str, Any], names: Iterable[str]) -> None:
