@@ -4,9 +4,9 @@ B sequences, H query heads, G key/value heads, D head width.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from torch.nn import functional as F
 
 from farspan.batch import Batch
 from farspan.config.limits import MAX_LENGTH
+from farspan.data.companions import listed
+from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 from farspan.kernels.linear import linear
 from farspan.model.attend import Rule, earlier_keys
@@ -135,45 +137,83 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Sampling:
+    """The steps apply in transformers' order: the penalty, the temperature, top-k, top-p and min-p."""
+
     temperature: float = 0.0  # 0 takes the likeliest token
     top_k: int | None = None  # draw from this many of the likeliest
     top_p: float = 1.0  # and of those, from the fewest that hold this share of the probability
     seed: int = 0
     vocabulary: int | None = None  # draw from this many ids: an embedding may have rows that no token uses
+    min_p: float = 0.0  # leave out tokens with less than this share of the likeliest one's probability
+    repetition_penalty: float = 1.0  # above 1, tokens that the text already holds become less likely
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self:
+        """What the model's generation_config.json asks for. Without one it is greedy."""
+        given = {key: value for key, value in tokenizer.companions.generation.items() if value is not None}
+        greedy = cls(vocabulary=tokenizer.size, repetition_penalty=given.get("repetition_penalty", 1.0))
+        if not given.get("do_sample"):
+            return greedy
+        defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # transformers' own
+        return replace(greedy, **{key: given.get(key, default) for key, default in defaults.items()})
+
+    def penalized(self, logits: Tensor, seen: Tensor) -> Tensor:
+        if self.repetition_penalty == 1:
+            return logits
+        logits = logits.float()
+        lowered = torch.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
+        return torch.where(seen, lowered, logits)
 
     def pick(self, logits: Tensor, rng: np.random.Generator) -> Tensor:
+        """From [B, vocabulary] to [B]."""
         logits = logits[:, : self.vocabulary]
         if not self.temperature:
             return logits.argmax(-1)
-        ids = None
+        width, ids = logits.shape[1], None
         if self.top_k or self.top_p < 1:
-            logits, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+            logits, ids = logits.topk(min(self.top_k or width, width))
         shares = (logits.double() / self.temperature).softmax(-1)
         if self.top_p < 1:
-            shares = shares.masked_fill(shares.cumsum(-1) - shares >= self.top_p, 0)
+            likelier = shares.cumsum(-1) - shares
+            shares = shares.masked_fill(likelier >= self.top_p, 0)
+        if self.min_p:
+            shares = shares.masked_fill(shares < self.min_p * shares.amax(-1, keepdim=True), 0)
+
+        # The draws come from the host, so that a seed means the same on every device.
         totals = shares.cumsum(-1)
-        draws = torch.from_numpy(1 - rng.random((len(logits), 1))).to(totals.device) * totals[:, -1:]
-        chosen = torch.searchsorted(totals, draws).clamp_max(totals.shape[1] - 1)
-        return (chosen if ids is None else ids.gather(1, chosen))[:, 0]
+        draws = torch.from_numpy(1 - rng.random((len(logits), 1))).to(totals.device)
+        chosen = torch.searchsorted(totals, draws * totals[:, -1:]).clamp_max(totals.shape[1] - 1)
+        if ids is not None:
+            chosen = ids.gather(1, chosen)
+        return chosen[:, 0]
 
 
 GREEDY = Sampling()
+Stop = int | list[int] | None  # the token or tokens that end a sequence
 
 
 def stream(
-    model: Decoder, prompts: Sequence[ArrayLike], max_tokens: int, sampling: Sampling = GREEDY, stop: int | None = None
+    model: Decoder, prompts: Sequence[ArrayLike], max_tokens: int, sampling: Sampling = GREEDY, stop: Stop = None
 ) -> Iterator[dict[int, int]]:
     """At each step, the new token of each prompt, by its index, that has not come to `stop`."""
-    sequences, rng = Continuation(model, prompts, max_tokens), np.random.default_rng(sampling.seed)
-    tokens, running = sequences.last, dict.fromkeys(range(len(prompts)), 0)
+    sequences = Continuation(model, prompts, max_tokens)
+    rng, stops = np.random.default_rng(sampling.seed), listed(stop)
+    tokens, rows = sequences.last, sequences.cache.rows
+    seen = torch.zeros(len(prompts), model.config.vocab_size or 0, dtype=torch.bool, device=tokens.device)
+    for row, prompt in enumerate(prompts):
+        seen[row, np.unique(prompt).tolist()] = True
+
+    running = list(range(len(prompts)))
     while running and sequences.left:
-        tokens = sampling.pick(sequences.step(tokens), rng)
-        running = {index: token for index, token in enumerate(tokens.tolist()) if index in running and token != stop}
-        yield running
+        tokens = sampling.pick(sampling.penalized(sequences.step(tokens), seen), rng)
+        seen[rows, tokens] = True
+        new = tokens.tolist()
+        running = [row for row in running if new[row] not in stops]
+        yield {row: new[row] for row in running}
 
 
 def generate(
-    model: Decoder, prompts: Sequence[ArrayLike], max_tokens: int, sampling: Sampling = GREEDY, stop: int | None = None
+    model: Decoder, prompts: Sequence[ArrayLike], max_tokens: int, sampling: Sampling = GREEDY, stop: Stop = None
 ) -> list[list[int]]:
     """Each prompt's new tokens, without `stop`."""
     steps = list(stream(model, prompts, max_tokens, sampling, stop))

@@ -2,15 +2,19 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from commands import BYTES, command
 from tiny import random_tokens, tiny_model
+from tokenizers import decoders
 from torch.testing import assert_close
 
 import farspan
 from farspan import generate as generation
 from farspan.batch import Batch
 from farspan.cli.generate import Text
+from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError
 from farspan.generate import Continuation, Sampling, generate
 from farspan.kernels.linear import linear
@@ -92,6 +96,7 @@ def test_bf16_stays_close():
         (Sampling(0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
         (Sampling(1, top_k=3), [0, 4 / 9, 2 / 9, 3 / 9]),
         (Sampling(1, top_p=0.5), [0, 4 / 7, 0, 3 / 7]),
+        (Sampling(1, min_p=0.4), [0, 4 / 9, 2 / 9, 3 / 9]),
         (Sampling(1, top_k=9, vocabulary=2), [0.2, 0.8, 0, 0]),
     ],
 )
@@ -109,7 +114,16 @@ def test_impossible_requests_are_refused(prompts, tokens):
 def test_text_streams_whole_characters():
     text = Text(BYTES, BYTES.encode("é"))
     assert [text.add(token) for token in BYTES.encode("a語é")[:-1]] == ["a", "", "", "語", ""]
-    assert (text.add(), text.text) == ("\ufffd", "a語\ufffd")
+    assert (text.flush(), text.text) == ("\ufffd", "a語\ufffd")
+
+
+def test_text_survives_bytes_that_are_not_utf8():
+    vocabulary = {"▁a": 0, "<0xC3>": 1, "<0xA9>": 2, "<0xFF>": 3}
+    raw = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    raw.decoder = decoders.Sequence(steps)
+    text = Text(Tokenizer(raw, 0), [0])
+    assert "".join(map(text.add, [0, 1, 2, 3, 0, 0])) == " aé\ufffd a a"
 
 
 def test_command(model, tmp_path):
@@ -125,3 +139,21 @@ def test_command(model, tmp_path):
     first, again, other = (ask("--prompt", "a", "--temperature", 1, "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other
     assert "no effect" in command("generate", model, "--prompt", "a", "--top-k", 5, code=1).stderr
+
+
+def test_the_models_own_stop_tokens_and_sampling_are_obeyed(model, tmp_path):
+    def ask(settings, *options):
+        (tmp_path / model / "generation_config.json").write_text(json.dumps(settings))
+        arguments = "--prompt", "ab", "--max-tokens", 30, "--json", *options
+        return json.loads(command("generate", model, *arguments).stdout)["tokens"]
+
+    greedy = ask({})
+    assert ask({"eos_token_id": [0, greedy[4]]}) == greedy[: greedy.index(greedy[4])]
+    sampled = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+    assert ask(sampled) == ask({}, "--temperature", 0.7, "--top-p", 0.9, "--top-k", 50) != greedy
+    assert ask(sampled, "--temperature", 0) == ask(sampled | {"do_sample": False}) == greedy
+
+    penalized = ask({"repetition_penalty": 1.8}, "--ignore-eos")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / model)
+    prompt, unused = torch.tensor([BYTES.encode("ab")]), list(range(257, 300))
+    assert penalized == theirs.generate(prompt, max_new_tokens=30, suppress_tokens=unused)[0, 2:].tolist() != greedy

@@ -1,5 +1,7 @@
 """`farspan generate`."""
 
+import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,29 +15,49 @@ if TYPE_CHECKING:
 
 
 class Text:
-    """Tokens into text as they come. A token may be part of a character, and its spelling may depend on the last."""
+    """A prompt's continuation, decoded as its tokens come."""
 
     def __init__(self, tokenizer: "Tokenizer", prompt: list[int]) -> None:
-        self.decode, self.start, self.shown, self.tokens = tokenizer.decode, len(prompt), len(prompt), list(prompt)
-        self.origin, self.text = max(0, len(prompt) - 8), ""
+        from tokenizers.decoders import DecodeStream
 
-    def add(self, *tokens: int) -> str:
-        """The text that is now complete. With no token, whatever is left."""
-        self.tokens += tokens
-        text = self.decode(self.tokens[self.origin :])
-        if tokens and text.endswith("\ufffd"):
-            return ""
-        new = text[len(self.decode(self.tokens[self.origin : self.shown])) :]
-        self.origin, self.shown, self.text = self.shown, len(self.tokens), self.text + new
+        self.tokenizer, self.prompt_tokens = tokenizer, len(prompt)
+        self.stream = DecodeStream(prompt)  # a token's spelling may depend on the one before it
+        self.tokens: list[int] = []
+        self.text, self.decoded = "", 0
+
+    def add(self, token: int) -> str:
+        """The text that this token completes."""
+        self.tokens.append(token)
+        try:
+            new = self.stream.step(self.tokenizer.raw, token)
+        except Exception:  # tokenizers has no class for it: bytes that are not UTF-8 spoilt text that it had given out
+            self.stream = type(self.stream)([token])
+            return self.flush()
+        return self._keep(new) if new else ""
+
+    def flush(self) -> str:
+        """What is left of a character that was never finished."""
+        return self._keep(self.tokenizer.decode(self.tokens[self.decoded :]))
+
+    def _keep(self, new: str) -> str:
+        self.text += new
+        self.decoded = len(self.tokens)
         return new
 
 
-def _read(name: str) -> str:
-    try:
-        with click.open_file(name, "rb") as file:
-            return file.read().decode("utf-8-sig").replace("\r\n", "\n")
+def _prompts(texts: tuple[str, ...], files: tuple[str, ...]) -> list[str]:
+    require(texts or files, "there is nothing to continue; give --prompt TEXT or --prompt-file FILE")
+    try:  # in an ASCII locale, other scripts arrive as escaped bytes
+        prompts = [text.encode(errors="surrogateescape").decode() for text in texts]
     except UnicodeError:
-        raise UserError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+        raise UserError("a --prompt is not UTF-8 text; set the terminal to UTF-8") from None
+    for name in files:
+        try:
+            with click.open_file(name, "rb") as file:
+                prompts.append(file.read().decode("utf-8-sig").replace("\r\n", "\n"))
+        except UnicodeError:
+            raise UserError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    return prompts
 
 
 @click.command()
@@ -44,11 +66,13 @@ def _read(name: str) -> str:
 @click.option("--prompt", "texts", multiple=True, help="Text to continue. Repeat it for a batch.")
 @click.option("--prompt-file", "files", multiple=True, metavar="FILE", help="The same from a file, or - for stdin.")
 @click.option("--max-tokens", default=128, show_default=True, type=click.IntRange(1), help="New tokens per prompt.")
-@click.option("--temperature", default=0.0, type=float, help="0, the default, is greedy.")
-@click.option("--top-k", type=click.IntRange(1), help="Sample from this many of the likeliest tokens.")
-@click.option("--top-p", default=1.0, type=float, help="Sample from the likeliest tokens that hold this probability.")
+@click.option("--temperature", type=float, help="0 is greedy.")
+@click.option("--top-k", type=click.IntRange(0), help="Sample from this many of the likeliest tokens; 0 for all.")
+@click.option("--top-p", type=float, help="Sample from the likeliest tokens that hold this probability.")
+@click.option("--min-p", type=float, help="Leave out tokens with less than this share of the top probability.")
+@click.option("--repetition-penalty", type=float, help="Above 1, tokens that the text already holds are less likely.")
 @click.option("--seed", default=0, show_default=True, type=click.IntRange(0), help="Of the sampling.")
-@click.option("--ignore-eos", is_flag=True, help="Go on past the end-of-text token.")
+@click.option("--ignore-eos", is_flag=True, help="Go on past the model's stop tokens.")
 @shared.json_option
 def generate(
     model: str,
@@ -58,39 +82,50 @@ def generate(
     max_tokens: int,
     ignore_eos: bool,
     as_json: bool,
-    **sampling: Any,
+    **options: Any,
 ) -> None:
-    """Continue text with MODEL. The first prompt's continuation is printed as it comes."""
+    """Continue text with MODEL. The first prompt's continuation is printed as it comes.
+
+    Sampling follows the model's generation_config.json, and is greedy without one.
+    """
     from farspan.cli.models import settings, tokenizer_of
 
-    require(texts or files, "there is nothing to continue; give --prompt TEXT or --prompt-file FILE")
-    require(0 <= sampling["temperature"] < float("inf"), "--temperature must be 0 or more")
-    require(0 < sampling["top_p"] <= 1, "--top-p must be above 0 and at most 1")
-    require(
-        sampling["temperature"] or (sampling["top_k"] is None and sampling["top_p"] == 1),
-        "--top-k and --top-p have no effect on greedy generation; add --temperature 1",
-    )
-    try:  # in an ASCII locale, other scripts arrive as escaped bytes
-        texts = *(text.encode(errors="surrogateescape").decode() for text in texts), *map(_read, files)
-    except UnicodeError:
-        raise UserError("a --prompt is not UTF-8 text; set the terminal to UTF-8") from None
+    prompt_texts = _prompts(texts, files)
     config = settings(model, overrides)
     tokenizer = tokenizer_of(config)
-    prompts = [tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos] for text in texts]
+    prompts = [tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos] for text in prompt_texts]
 
     process.keep_freed_memory()
     from farspan.generate import Sampling, stream
     from farspan.model.load import from_config
 
+    given = {name: value for name, value in options.items() if value is not None}
+    sampling = replace(Sampling.of(tokenizer), **given)
+    require(0 <= sampling.temperature < math.inf, "--temperature must be 0 or more")
+    require(0 < sampling.top_p <= 1, "--top-p must be above 0 and at most 1")
+    require(0 <= sampling.min_p <= 1, "--min-p must be from 0 to 1")
+    require(0 < sampling.repetition_penalty < math.inf, "--repetition-penalty must be above 0")
+    narrowed = given.get("top_k") or given.get("top_p", 1) < 1 or given.get("min_p")
+    require(
+        sampling.temperature or not narrowed,
+        "--top-k, --top-p and --min-p have no effect on greedy generation; add --temperature 1",
+    )
+
     def show(text: str) -> None:
         if not as_json:
             click.echo(text.encode(), nl=False)
 
-    outputs, stop = [Text(tokenizer, prompt) for prompt in prompts], None if ignore_eos else tokenizer.eos
-    for step in stream(from_config(config), prompts, max_tokens, Sampling(**sampling, vocabulary=tokenizer.size), stop):
-        show({index: outputs[index].add(token) for index, token in step.items()}.get(0, ""))
-    rest = [output.add() for output in outputs]
-    show("".join([rest[0], *(f"\n---\n{output.text}" for output in outputs[1:]), "\n"]))
+    outputs = [Text(tokenizer, prompt) for prompt in prompts]
+    for step in stream(from_config(config), prompts, max_tokens, sampling, None if ignore_eos else tokenizer.stops):
+        for index, token in step.items():
+            new = outputs[index].add(token)
+            if index == 0:
+                show(new)
+    show(outputs[0].flush())
+    for output in outputs[1:]:
+        output.flush()
+        show(f"\n---\n{output.text}")
+    show("\n")
     if as_json:
-        results = [{"text": out.text, "tokens": out.tokens[out.start :], "prompt_tokens": out.start} for out in outputs]
-        shared.print_json(results[0] | ({"outputs": results} if results[1:] else {}))
+        results = [{"text": out.text, "tokens": out.tokens, "prompt_tokens": out.prompt_tokens} for out in outputs]
+        shared.print_json(results[0] | ({"outputs": results} if len(results) > 1 else {}))

@@ -1,10 +1,11 @@
-"""A MODEL with its overrides, for the commands that do not train. Imports no torch."""
+"""A MODEL with its overrides, for the commands that do not train."""
 
 from collections.abc import Sequence
 
 from farspan.config.load import load_model
 from farspan.config.schema import Config
 from farspan.data.tokenizer import Tokenizer
+from farspan.data.vocabulary import embedding_rows, tokenizer_for
 from farspan.errors import require
 
 
@@ -14,10 +15,11 @@ def settings(model: str, overrides: Sequence[str], *also: str) -> Config:
 
 
 def tokenizer_of(config: Config) -> Tokenizer:
-    tokenizer = Tokenizer.load(config.data.tokenizer or str(config.model.pretrained))
+    tokenizer = tokenizer_for(config)
+    assert tokenizer, "a MODEL is always pretrained"
     require(
-        tokenizer.size <= (config.model.vocab_size or 0),
-        f"the tokenizer has {tokenizer.size:,} ids and the model {config.model.vocab_size:,}; "
-        "set data.tokenizer to the one that it was trained with",
+        embedding_rows(config, tokenizer) == config.model.vocab_size,
+        f"the tokenizer has {tokenizer.size:,} ids and the model {config.model.vocab_size:,}; train it with this "
+        f"tokenizer first, or set model.vocab_size={tokenizer.size} to add untrained rows",
     )
     return tokenizer

@@ -8,6 +8,22 @@ from typing import Any
 from farspan import store
 from farspan.errors import UserError, require
 
+# All that is read of a Hugging Face folder, besides the weights.
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "token_ids.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+
 
 def locate(model: str, weights: bool = True) -> Path:
     """The local folder of a run's newest checkpoint, a checkpoint, a Hugging Face folder or a hub id."""
@@ -34,6 +50,17 @@ def is_checkpoint(folder: Path) -> bool:
     return ours and not (folder / "config.json").exists()
 
 
+def small_files(folder: Path) -> dict[str, Path]:
+    """A model's files but for its tensors, by name. Of a checkpoint, only what its manifest vouches for."""
+    if not is_checkpoint(folder):
+        found = (path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern)))
+        return {path.relative_to(folder).as_posix(): path for path in found}
+    manifest = store.read_manifest(folder)
+    names = [name for name in SMALL_FILES if name in manifest["files"]]
+    store.check_files(folder, manifest, names)
+    return {name: folder / name for name in names}
+
+
 @cache  # settings, tokenizer and weights each ask, and each answer is a round trip to the hub
 def _download(model: str, weights: bool) -> Path:
     require(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII), f"there is no folder {model}")
@@ -47,9 +74,9 @@ def _download(model: str, weights: bool) -> Path:
     class Late(tqdm):  # no bar for files that are already here
         __init__ = partialmethod(tqdm.__init__, delay=2)
 
-    patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if weights else [])]
+    patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Late))
+        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=Late))
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

@@ -17,6 +17,7 @@ from farspan.data.read import documents, texts
 from farspan.data.shard import Shard
 from farspan.data.sources import files
 from farspan.data.tokenizer import Tokenizer
+from farspan.data.vocabulary import tokenizer_for
 from farspan.errors import require
 
 SAMPLE, SAMPLE_PER_DOCUMENT = 2**24, 2**20  # characters that a new tokenizer learns from
@@ -34,10 +35,11 @@ class Sources:
 
     def tokenizer(self) -> Tokenizer:
         data = self.data
-        if name := data.tokenizer or self.config.model.pretrained:
+        if tokenizer := tokenizer_for(self.config):
             if data.vocab_size != DataConfig.vocab_size:
+                name = data.tokenizer or self.config.model.pretrained
                 console.warn(f"data.vocab_size={data.vocab_size} is for a tokenizer trained here; using that of {name}")
-            return Tokenizer.load(name)
+            return tokenizer
         if not self.groups:
             return Tokenizer.train([], 257)
         key = [*map(self._key, self.groups), data.vocab_size]

@@ -1,6 +1,7 @@
 """Scoring retrieval prompts, and summing them up by length, depth and distance."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, tee
 from statistics import fmean
@@ -68,8 +69,18 @@ def generated(model: Decoder, tokenizer: Tokenizer, prompt: Prompt) -> float:
     question, answer = np.split(prompt.tokens, [prompt.answer_tokens[0]])
     if prompt.task == "copy":
         return float(np.mean(generate(model, [question], len(answer))[0] == answer))
-    text = tokenizer.decode(generate(model, [question], len(answer) + SLACK, stop=tokenizer.eos)[0])
-    return float(all(value in text for value in prompt.answers))
+    text = tokenizer.decode(generate(model, [question], len(answer) + SLACK, stop=tokenizer.stops)[0])
+    return float(all(states(text, value) for value in prompt.answers))
+
+
+def states(text: str, value: str) -> bool:
+    """Whether `value` stands in `text` whole, and not as part of a longer number or name.
+
+    >>> states("It is 8619177.", "8619177"), states("86191778", "8619177"), states("1. ABCDE", "ABCD")
+    (True, False, False)
+    """
+    longer = "[0-9]" if value.isdecimal() else "[A-Za-z]"
+    return bool(re.search(f"(?<!{longer}){re.escape(value)}(?!{longer})", text))
 
 
 def evaluate(

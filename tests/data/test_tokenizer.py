@@ -51,7 +51,7 @@ def family(name, added=()):
     raw.train_from_iterator(awkward(0, 200), trainer)
     raw.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
     raw.add_tokens(list(added))
-    return Tokenizer(raw, 1, {})
+    return Tokenizer(raw, 1)
 
 
 def encoded(tokenizer, texts):
