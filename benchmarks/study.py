@@ -59,7 +59,8 @@ def stages_of(name: str, text: str, runs: Path, overrides: list[str]) -> list[Co
 
 def held_out(config: Config, tokenizer: Tokenizer, length: int) -> list[Batch]:
     config = replace(config, data=replace(config.data, length=length))
-    rows = Rows(prepare(config, tokenizer), config).validation(TEXT_TOKENS // length)
+    by_source = Rows(prepare(config, tokenizer), config).validation(TEXT_TOKENS // length)
+    rows = [row for each in by_source.values() for row in each]
     require(rows, "--text has too few documents to hold any out; name a folder with at least ten")
     return rows
 

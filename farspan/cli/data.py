@@ -15,14 +15,11 @@ from farspan.cli import shared
 def prepare(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Tokenize and pack the data of CONFIG."""
     from farspan.config.load import load_stages
-    from farspan.data.prepare import prepare
+    from farspan.data.prepare import prepare_stages
     from farspan.data.report import report
 
-    reports, tokenizer = [], None
-    for stage in load_stages(config, overrides):
-        corpus = prepare(stage, tokenizer)
-        tokenizer = corpus.tokenizer
-        reports.append(report(corpus, stage))
+    stages = load_stages(config, overrides)
+    reports = [report(corpus, stage) for corpus, stage in zip(prepare_stages(stages), stages, strict=True)]
     if as_json:
         shared.print_json(reports[0] | ({"stages": reports} if len(reports) > 1 else {}))
         return

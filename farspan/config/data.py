@@ -41,6 +41,7 @@ class DataConfig:
     length: int = 16384  # tokens in a row
     validation: float = 0.01  # share of documents held out; 0 for none
     validation_path: Any = None  # sources to validate on, in place of a share of the training documents
+    validation_from: str | None = None  # a run whose held-out documents this one holds out too
     cache: str | None = None  # folder of prepared data; null is `prepared` beside the run folder
 
     @property

@@ -1,68 +1,23 @@
-"""Prepared data, memory-mapped."""
+"""The data of one stage: its tokenized sources, and their rows."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
 
-import numpy as np
-
-from farspan.config.data import DataConfig
-from farspan.data.cache import cached, fingerprint
-from farspan.data.pack import pack
+from farspan.config.data import DataConfig, Group
+from farspan.data.cache import fingerprint
 from farspan.data.shard import Shard
+from farspan.data.split import Packed, Split, split
 from farspan.data.tokenizer import Tokenizer
-
-SLAB = 2**21  # documents packed together, which takes about 120 bytes for each
-
-
-@dataclass(frozen=True)
-class Packed:
-    """The rows of one split."""
-
-    ids: np.ndarray
-    pieces: np.ndarray  # [2, pieces]: where each starts in `ids`, and its size
-    bounds: np.ndarray  # [rows + 1]: where each row starts in `pieces`
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def __getitem__(self, row: int) -> list[np.ndarray]:
-        pieces = self.pieces[:, self.bounds[row] : self.bounds[row + 1]]
-        return [self.ids[start : start + size] for start, size in pieces.T.tolist()]
-
-
-def packed(shard: Shard, data: DataConfig) -> tuple[Packed, Packed]:
-    """The training rows and the validation rows."""
-    total = len(shard.ends)
-    count = min(max(round(data.validation * total), 1), total - 1) if data.validation else 0
-
-    def build(draft: Path) -> dict[str, Any]:
-        # Chosen by a hash of the text, so that other seeds, orders and stages hold out the same documents.
-        held, sizes = np.zeros(total, bool), shard.sizes
-        dominant = sizes > max(len(shard.ids) / 4, np.median(sizes))  # such as a book beside its README
-        held[np.lexsort((shard.hashes, dominant))[:count]] = True
-        for split, chosen in (("train", ~held), ("validation", held)):
-            pieces, counts = [], []
-            for slab in np.array_split(np.flatnonzero(chosen), 1 + chosen.sum() // SLAB):
-                packing = pack(shard.ends[slab] - sizes[slab], sizes[slab], data.length)
-                pieces.append(packing[1:].copy())
-                counts.append(np.bincount(packing[0]))
-            np.save(draft / f"{split}-pieces.npy", np.hstack(pieces))
-            np.save(draft / f"{split}-bounds.npy", np.hstack([0, *counts]).cumsum())
-        return {}
-
-    folder, _ = cached(shard.folder.parent, "rows", [shard.folder.name, data.length, count], build)
-    train, validation = (
-        Packed(shard.ids, *(np.load(folder / f"{split}-{part}.npy", "r") for part in ("pieces", "bounds")))
-        for split in ("train", "validation")
-    )
-    return train, validation
+from farspan.data.validation import HeldOut
 
 
 @dataclass(frozen=True)
 class Corpus:
+    data: DataConfig
     tokenizer: Tokenizer
-    shards: dict[tuple[str, ...], Shard]  # by the sources in each; a synthetic source has none
+    shards: dict[Group, Shard]  # by the sources in each; a synthetic source has none
+    validation_shards: dict[str, Shard]  # of data.validation_path
+    held_out: HeldOut = field(default_factory=HeldOut)  # the same for all stages of a run
 
     @property
     def documents(self) -> int:
@@ -76,3 +31,16 @@ class Corpus:
     def digest(self) -> str:
         """Of the token ids and document ends, in order."""
         return fingerprint([shard.digest for shard in self.shards.values()])
+
+    @cached_property
+    def splits(self) -> dict[Group, Split]:
+        return {group: self._split(shard) for group, shard in self.shards.items()}
+
+    @cached_property
+    def validation(self) -> dict[str, Packed]:
+        """The validation rows of each source that has some."""
+        splits = [self._split(shard) for shard in self.validation_shards.values()] or self.splits.values()
+        return {name: rows for each in splits for name, rows in each.validation.items() if len(rows)}
+
+    def _split(self, shard: Shard) -> Split:
+        return split(shard, self.held_out, self.data.length, self.tokenizer.prefix)

@@ -1,5 +1,6 @@
 """Which pieces of which documents share a row."""
 
+import math
 from bisect import bisect_left, insort
 
 import numpy as np
@@ -8,28 +9,38 @@ TOLERANCE = 0.005  # share of padding below which no tighter packing is tried
 Pieces = np.ndarray  # [3, pieces]: the row, the offset of the first token, and the size
 
 
-def pack(starts: np.ndarray, sizes: np.ndarray, length: int) -> Pieces:
+def pack(starts: np.ndarray, sizes: np.ndarray, length: int, prefix: int = 0) -> Pieces:
     """
     Every token once, sorted by row. A document that fits a row is never cut.
 
     >>> pack(np.array([0, 10, 13]), np.array([10, 3, 1]), length=4).T.tolist()
     [[0, 0, 4], [1, 4, 4], [2, 13, 1], [2, 10, 3], [3, 8, 2]]
+
+    Documents open with `prefix` tokens. So that each piece can too, it overlaps the one before by as many.
+
+    >>> pack(np.array([0]), np.array([9]), length=4, prefix=1).T.tolist()
+    [[0, 0, 4], [1, 3, 4], [2, 6, 3]]
     """
-    fills, rests = np.divmod(sizes, length)
+    stride = length - prefix
+    fills, rests = np.divmod(np.maximum(sizes - prefix, 0), stride)
     row = np.arange(fills.sum())
-    offsets = (starts - (fills.cumsum() - fills) * length).repeat(fills) + row * length
-    full = np.stack([row, offsets, np.full_like(row, length)])
+    row_in_document = row - (fills.cumsum() - fills).repeat(fills)
+    full = np.stack([row, starts.repeat(fills) + row_in_document * stride, np.full_like(row, length)])
 
     order = np.random.RandomState(0).permutation(np.flatnonzero(rests))  # numpy never changes this generator
-    starts, sizes, is_tail = (starts + fills * length)[order], rests[order], fills[order] > 0
+    starts, sizes, is_tail = (starts + fills * stride)[order], rests[order] + prefix, fills[order] > 0
     enough = np.ceil((sizes.sum() + TOLERANCE * (sizes.sum() + len(row) * length)) / length)
     best = np.stack([_mixed_fit(sizes, length), starts, sizes])
     if _count(best[0]) > enough:
-        best = min(best, np.stack([_best_fit(sizes, length, []), starts, sizes]), key=lambda some: _count(some[0]))
+        best = _fewer_rows(best, np.stack([_best_fit(sizes, length, []), starts, sizes]))
     if _count(best[0]) > enough and is_tail.any():
-        best = min(best, _pour(starts, sizes, is_tail, length), key=lambda some: _count(some[0]))
+        best = _fewer_rows(best, _pour(starts, sizes, is_tail, length, prefix))
     best[0] += len(row)
     return np.concatenate([full, best[:, np.argsort(best[0], kind="stable")]], axis=1)
+
+
+def _fewer_rows(first: Pieces, second: Pieces) -> Pieces:
+    return second if _count(second[0]) < _count(first[0]) else first
 
 
 def _count(rows: np.ndarray) -> int:
@@ -75,17 +86,23 @@ def _mixed_fit(sizes: np.ndarray, length: int) -> np.ndarray:
     return rows
 
 
-def _pour(starts: np.ndarray, sizes: np.ndarray, is_tail: np.ndarray, length: int) -> Pieces:
+def _pour(starts: np.ndarray, sizes: np.ndarray, is_tail: np.ndarray, length: int, prefix: int) -> Pieces:
     """For sizes that do not add up to rows: cut the tails of long documents again, to fill the widest gaps."""
     rows = _best_fit(sizes[~is_tail], length, [])
     whole = np.stack([rows, starts[~is_tail], sizes[~is_tail]])
     starts, sizes = starts[is_tail], sizes[is_tail]
-    count = max(_count(rows), -(-(whole[2].sum() + sizes.sum()) // length))
-    room = length - np.bincount(rows, whole[2], count).astype(np.int64)
+
+    # A gap's first piece may come from the middle of a tail, so each gap sets aside room for one more prefix.
+    room = np.maximum(length - prefix - np.bincount(rows, whole[2]).astype(np.int64), 0)
+    new_rows = math.ceil(max(sizes.sum() - room.sum(), 0) / (length - prefix))
+    room = np.append(room, np.full(new_rows, length - prefix))
     widest = np.argsort(-room, kind="stable")
+
     # Lay the gaps and the tails along one line. A piece ends wherever either does.
     gap_ends, tail_ends = room[widest].cumsum(), sizes.cumsum()
     ends = np.union1d(gap_ends[gap_ends < tail_ends[-1]], tail_ends)
-    tail, cut_sizes = np.searchsorted(tail_ends, ends), np.diff(ends, prepend=0)
-    offsets = (starts + sizes - tail_ends)[tail] + ends - cut_sizes
-    return np.concatenate([whole, [widest[np.searchsorted(gap_ends, ends)], offsets, cut_sizes]], axis=1)
+    tail = np.searchsorted(tail_ends, ends)
+    end_in_tail = ends - (tail_ends - sizes)[tail]
+    start_in_tail = np.maximum(end_in_tail - np.diff(ends, prepend=0) - prefix, 0)
+    cut = np.stack([widest[np.searchsorted(gap_ends, ends)], starts[tail] + start_in_tail, end_in_tail - start_in_tail])
+    return np.concatenate([whole, cut[:, cut[2] > prefix]], axis=1)

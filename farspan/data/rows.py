@@ -1,5 +1,8 @@
-"""The endless stream of training rows. Each is a function of the seed and its index, so there is no state to save."""
+"""The endless stream of training rows. Each is a function of the seed, its number, and a few counts in `Place`."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
@@ -9,7 +12,7 @@ from farspan.batch import Batch
 from farspan.config.data import SYNTHETIC
 from farspan.config.schema import Config
 from farspan.data import synthetic
-from farspan.data.corpus import Corpus, packed
+from farspan.data.corpus import Corpus
 
 
 def shuffled(index: int, count: int, key: object) -> int:
@@ -28,46 +31,138 @@ def shuffled(index: int, count: int, key: object) -> int:
             return index
 
 
-def interleave(index: int, weights: list[Fraction]) -> tuple[int, int]:
+def turns_before(index: int, weights: Sequence[Fraction]) -> list[int]:
     """
-    Whose turn row `index` is, and how many turns that source had before. Each takes its share of what is left.
+    How many of the first `index` rows each source gave. Each takes its share of what those before it left.
+
+    >>> turns_before(5, [Fraction(3), Fraction(1)])
+    [4, 1]
+    """
+    turns, rest = [], sum(weights)
+    for weight in weights:
+        turns.append((2 * index * weight + rest) // (2 * rest))  # rounded to the nearest
+        index, rest = index - turns[-1], rest - weight
+    return turns
+
+
+def interleave(index: int, weights: Sequence[Fraction]) -> tuple[int, int]:
+    """
+    Whose turn row `index` is, and how many turns that source had before.
 
     >>> [interleave(index, [Fraction(3), Fraction(1)]) for index in range(5)]
     [(0, 0), (0, 1), (1, 0), (0, 2), (0, 3)]
     """
-    rest = sum(weights)
-    for source, weight in enumerate(weights[:-1]):
-        before, after = ((2 * rows * weight + rest) // (2 * rest) for rows in (index, index + 1))
-        if after > before:
-            return source, before
-        index, rest = index - before, rest - weight
-    return len(weights) - 1, index
+    before, after = turns_before(index, weights), turns_before(index + 1, weights)
+    source = next(source for source in range(len(weights)) if after[source] > before[source])
+    return source, before[source]
+
+
+@dataclass
+class Place:
+    """Where a run is in its data. Sources are known by the keys that `source_keys` gives."""
+
+    weights: dict[str, float] = field(default_factory=dict)  # of the mixture in force
+    rows: int = 0  # taken from that mixture
+    earlier: dict[str, int] = field(default_factory=dict)  # rows that each source gave to earlier mixtures
+    seeds: dict[str, int] = field(default_factory=dict)  # of each source's order: its position when it first came
+
+    @property
+    def fractions(self) -> list[Fraction]:
+        return [Fraction(str(weight)) for weight in self.weights.values()]
+
+    @property
+    def turns(self) -> dict[str, int]:
+        """The rows that each source has given in all."""
+        turns = dict(self.earlier)
+        for key, count in zip(self.weights, turns_before(self.rows, self.fractions), strict=True):
+            turns[key] = turns.get(key, 0) + count
+        return turns
+
+    def under(self, weights: dict[str, float]) -> "Place":
+        """The same place in another mixture. Each source goes on from where it was.
+
+        >>> Place({"a": 1, "b": 1}, rows=40).under({"a": 3, "b": 1}).earlier
+        {'a': 20, 'b': 20}
+        """
+        if list(weights.items()) == list(self.weights.items()):
+            return self
+        return Place(weights, 0, self.turns, {key: position for position, key in enumerate(weights)} | self.seeds)
+
+
+def source_keys(corpus: Corpus) -> list[str]:
+    """For each group of the mixture, a name that depends on its rows and not on its path."""
+    paths, keys = {source.name: source.path for source in corpus.data.sources}, list[str]()
+    for group in corpus.data.mixture:
+        key = f"{corpus.shards[group].digest}/{corpus.data.length}" if group in corpus.shards else paths[group[0]]
+        while key in keys:
+            key += "+"  # the same text under a second name is a second source
+        keys.append(key)
+    return keys
 
 
 class Rows:
-    def __init__(self, corpus: Corpus, config: Config) -> None:
-        self.tokenizer, self.seed, self.length = corpus.tokenizer, config.run.seed, config.data.length
-        weights = config.data.mixture
-        self.groups, self.weights = list(weights), [Fraction(str(weight)) for weight in weights.values()]
-        shards = {source: corpus.shards[group] for source, group in enumerate(weights) if group in corpus.shards}
-        self.packed = {source: packed(shard, config.data) for source, shard in shards.items()}
-        # Rows in one pass. The sources of a mixture each repeat at their own pace, and synthetic ones never do.
-        self.epoch: int | None = len(self.packed[0][0]) if len(weights) == len(shards) == 1 else None
+    """`weights`, one for each group of the mixture, stand in for those of the config."""
 
-    def train(self, index: int) -> Batch:
-        source, turn = interleave(index, self.weights)
-        if (name := self.groups[source][0]).startswith(SYNTHETIC):
-            rng = np.random.default_rng([self.seed, source, turn])
-            return synthetic.row(name.removeprefix(SYNTHETIC), self.tokenizer, self.length, rng)
-        rows, _ = self.packed[source]
-        epoch, place = divmod(turn, len(rows))
-        return Batch.pack(rows[shuffled(place, len(rows), (self.seed, source, epoch))], self.length)
+    def __init__(
+        self, corpus: Corpus, config: Config, place: Place | None = None, weights: Sequence[float] | None = None
+    ) -> None:
+        self.corpus, self.seed, self.length = corpus, config.run.seed, config.data.length
+        self.groups, self.keys = list(corpus.data.mixture), source_keys(corpus)
+        weights = weights or list(corpus.data.mixture.values())
+        self.place = (place or Place()).under(dict(zip(self.keys, weights, strict=True)))
+        self.weights = self.place.fractions
+        self.packed = {self.groups.index(group): split.train for group, split in corpus.splits.items()}
 
-    def validation(self, limit: int) -> list[Batch]:
-        """Up to `limit` held-out rows, from the sources by their weights, and the same for every seed."""
-        turns = sorted(
-            (turn / self.weights[source], source, shuffled(turn, len(rows), "validation"))
-            for source, (_, rows) in self.packed.items()
-            for turn in range(min(limit, len(rows)))
-        )
-        return [Batch.pack(self.packed[source][1][row], self.length) for _, source, row in turns[:limit]]
+    @property
+    def epoch(self) -> int | None:
+        """The rows of a pass: as many as the text has, with the synthetic ones that come between. None without text."""
+        if not self.packed:
+            return None
+        share = sum(self.weights[source] for source in self.packed) / sum(self.weights)
+        return math.ceil(sum(map(len, self.packed.values())) / share)
+
+    def train(self, number: int) -> Batch:
+        """Rows are numbered from the start of the mixture, so the next is `place.rows`."""
+        source, turn = self._turn(number)
+        if source in self.packed:
+            return Batch.pack(self.packed[source][self._row(source, turn)], self.length)
+        key = self.keys[source]
+        rng = np.random.default_rng([self.seed, self.place.seeds[key], turn])
+        return synthetic.row(key.removeprefix(SYNTHETIC).rstrip("+"), self.corpus.tokenizer, self.length, rng)
+
+    def tokens(self, number: int) -> int:
+        """Of a training row, without its padding."""
+        source, turn = self._turn(number)
+        if source not in self.packed:
+            return self.length
+        return int(self.packed[source].pieces_of(self._row(source, turn))[1].sum())
+
+    def _turn(self, number: int) -> tuple[int, int]:
+        source, turn = interleave(number, self.weights)
+        return source, turn + self.place.earlier.get(self.keys[source], 0)
+
+    def _row(self, source: int, turn: int) -> int:
+        count = len(self.packed[source])
+        epoch, index = divmod(turn, count)
+        return shuffled(index, count, (self.seed, self.place.seeds[self.keys[source]], epoch))
+
+    def validation(self, limit: int) -> dict[str, list[Batch]]:
+        """About `limit` held-out rows, as many from each source as from the next. They are the same for every seed."""
+        chosen = {}
+        for name, rows in self.corpus.validation.items():
+            count = min(math.ceil(limit / len(self.corpus.validation)), len(rows))
+            numbers = [shuffled(index, len(rows), "validation") for index in range(count)]
+            chosen[name] = [Batch.pack(rows[number], self.length) for number in numbers]
+        return chosen
+
+    def validation_weights(self) -> dict[str, float]:
+        """How much each source counts in the validation loss: as in training, or else by its size."""
+        if self.corpus.validation_shards:
+            return {name: len(shard.ids) for name, shard in self.corpus.validation_shards.items()}
+        weights = {}
+        for group, shard in self.corpus.shards.items():
+            for name, span in shard.sources.items():
+                start = shard.ends[span.start - 1] if span.start else 0
+                size = shard.ends[span.stop - 1] - start if span else 0
+                weights[name] = float(self.weights[self.groups.index(group)]) * int(size) / len(shard.ids)
+        return weights

@@ -107,7 +107,8 @@ def _report(run: start.Run, engine: Engine, rows: Rows, watch: Watch) -> None:
     if config.eval.every and (progress.stage_step == config.train.steps or progress.step % config.eval.every == 0):
         scorer = Scorer(engine.model, engine.device, engine.layout, lockstep=config.parallel.zero == 3)
         tokenizer, folder = run.corpora[progress.stage].tokenizer, run.folder / "eval" / f"step-{progress.step:08d}"
-        scores, pictures = during.report(scorer, config, tokenizer, rows.validation(config.eval.rows), folder)
+        held = [row for each in rows.validation(config.eval.rows).values() for row in each]
+        scores, pictures = during.report(scorer, config, tokenizer, held, folder)
         progress.metrics |= console.finite(scores)
     watch.log(progress.metrics, pictures)
 

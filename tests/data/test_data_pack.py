@@ -56,3 +56,19 @@ def test_rows_mix_sizes():
 
 def test_offsets_beyond_32_bits():
     assert pack(np.array([2**31 + 5, 2**40]), np.array([3, 4]), 4)[1].tolist() == [2**40, 2**31 + 5]
+
+
+@pytest.mark.parametrize("prefix", [1, 2])
+def test_pieces_with_a_prefix_hold_every_other_token_once(prefix):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        length = int(rng.integers(prefix + 1, 60))
+        sizes = prefix + rng.integers(rng.choice([1, length]), 3 * length, rng.integers(1, 40))
+        starts = sizes.cumsum() - sizes
+        rows, offsets, parts = pack(starts, sizes, length, prefix)
+        bodies = np.concatenate([np.arange(at + prefix, at + size) for at, size in zip(offsets, parts, strict=True)])
+        openings = (starts[:, None] + np.arange(prefix)).ravel()
+        assert np.array_equal(np.sort(bodies), np.delete(np.arange(sizes.sum()), openings))
+        assert parts.min() > prefix and np.bincount(rows, parts).max() <= length
+    sizes = np.full(1000, 1600)
+    assert pack(sizes.cumsum() - sizes, sizes, 1000, prefix)[0].max() < 1610

@@ -341,8 +341,8 @@ def test_a_run_stored_in_each_released_format_resumes(stored, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path / "copy")
     loop.train(load_stages("job.yaml"))
     assert "resuming from" in capsys.readouterr().err
-    for kind in ("tokens", "rows"):  # the stored data was opened, not made again
-        assert len(list(Path("prepared").glob(f"{kind}-*"))) == 1
+    assert len(list(Path("prepared").glob("tokens-*"))) == 1  # the stored data was opened, not made again
+    assert len({path.read_bytes() for path in Path("prepared").glob("rows-*/train-pieces.npy")}) == 1
     assert dict(losses("run")) == pytest.approx(dict(json.loads(Path("losses.json").read_text())), abs=1e-4)
 
 
