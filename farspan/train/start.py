@@ -16,7 +16,7 @@ from farspan.config.model import SECTIONS, RopeConfig
 from farspan.config.pretrained import settings_of
 from farspan.config.schema import Config
 from farspan.data.corpus import Corpus
-from farspan.data.prepare import prepare
+from farspan.data.prepare import hold_out, tokenize
 from farspan.data.tokenizer import Tokenizer
 from farspan.device import dtype_of
 from farspan.errors import UserError, require
@@ -24,7 +24,7 @@ from farspan.eval import during
 from farspan.kernels.choose import choose, describe, self_check
 from farspan.parallel import ranks
 from farspan.plan import compute, memory
-from farspan.train import checkpoint, machine
+from farspan.train import checkpoint, format1, machine
 from farspan.train.checkpoint import Progress
 from farspan.train.stop import STOP_FILE
 
@@ -105,9 +105,9 @@ def _prepare(folder: Path, stages: list[Config], newest: Path | None) -> Run:
         and not data.tokenizer
     ):
         tokenizer = Tokenizer.load(newest)  # trained again by a newer library, it might come out otherwise
-    corpora = [prepare(stages[0], tokenizer)]
+    corpora = tokenize(stages, tokenizer)
     tokenizer = corpora[0].tokenizer
-    corpora += [prepare(stage, tokenizer) for stage in stages[1:]]
+    corpora = hold_out(corpora, format1.held_out(corpora if saved.get("format") == 1 else []))
     size = stages[0].model.vocab_size or tokenizer.size
     require(size >= tokenizer.size, f"model.vocab_size={size} is less than the tokenizer's {tokenizer.size}; raise it")
     stages = [replace(stage, model=replace(stage.model, vocab_size=size)) for stage in stages]
