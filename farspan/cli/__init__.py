@@ -17,6 +17,7 @@ from farspan.cli.train import train, verify
     commands=[train, plan, verify, prepare, evaluate, layers, generate, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+@click.version_option(package_name="farspan", message="farspan %(version)s")
 @shared.rank_option
 def main() -> None:
     """Train, judge and ship long-context decoders with full, sliding-window or hybrid layers."""

@@ -1,8 +1,6 @@
 """`farspan eval perplexity` and `farspan eval retrieval`."""
 
-import json
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +11,10 @@ from farspan.cli import shared
 from farspan.errors import require
 
 if TYPE_CHECKING:
-    from farspan.config.schema import Config
-    from farspan.eval.scoring import Scorer
+    from farspan.eval.compare import Candidate
+    from farspan.eval.results import Reports
 
-Reports = dict[str, dict[str, Any]]
+READING_KEYS = "data.column", "data.encoding"  # the overrides that say how text is read
 BELOW_THRESHOLD = 3  # the exit code; 1 and 2 are mistakes
 
 models_argument = click.argument("words", nargs=-1, required=True, metavar="MODEL [KEY=VALUE]... [MODEL ...]")
@@ -60,39 +58,11 @@ def perplexity(
     as_json: bool,
 ) -> None:
     """The loss of MODEL on text, overall and by position."""
-    from farspan.cli.models import tokenizer_of
-    from farspan.config.limits import MAX_LENGTH
-    from farspan.data.sources import files
+    from farspan.eval import compare, results
 
-    require(length <= MAX_LENGTH, f"--length {length} is beyond the limit; use at most {MAX_LENGTH}")
-    require((context or 0) < length, f"--context {context} cuts nothing from --length {length}; use a shorter one")
-    files(data)
-    configs = _configs(words, "data.column", "data.encoding")
-    tokenizers = {name: tokenizer_of(config) for name, config in configs.items()}
-    if len(tokenizers) > 1 and len({tokenizer.digest for tokenizer in tokenizers.values()}) > 1:
-        console.warn("these models have different tokenizers, so their losses per token do not compare")
-    folder = _folder(out, words[0])
-
-    from farspan.data.read import documents
-    from farspan.eval import perplexity
-
-    def measure(name: str, score: "Scorer", context: int | None) -> dict[str, Any]:
-        texts, tokenizer = documents(data, configs[name].data.column, configs[name].data.encoding), tokenizers[name]
-        with console.progress() as bar:
-            task = bar.add_task("perplexity", total=max_tokens)
-
-            def passages() -> Iterator[Any]:
-                for passage in perplexity.passages(texts, tokenizer, length, max_tokens):
-                    bar.update(task, description=f"{bar.tasks[0].completed:,} tokens", advance=len(passage) - 1)
-                    yield passage
-
-            return perplexity.evaluate(score, passages(), context, len(tokenizer.prefix))
-
-    def report(name: str, score: "Scorer") -> dict[str, Any]:
-        short = {"truncated": {"context": context, **measure(name, score, context)}} if context else {}
-        return {"data": data, "length": length, **measure(name, score, None), **short}
-
-    reports = {name: report(name, _scorer(config)) for name, config in configs.items()}
+    models = _models(words, *READING_KEYS)
+    folder = results.folder_for(words[0], out)
+    reports = compare.perplexity(models, data, length, context, max_tokens)
     _deliver(reports, folder, "perplexity", as_json)
 
 
@@ -125,45 +95,28 @@ def retrieval(
     **grid: Any,
 ) -> None:
     """Whether MODEL finds what a long prompt told it, by length, depth and distance."""
-    from farspan.cli.models import tokenizer_of
-    from farspan.eval import tasks as prompts
+    from farspan.eval import compare, results
+    from farspan.eval.tasks import TASKS, Suite
 
-    suite = prompts.Suite(tuple(prompts.TASKS if tasks == ("all",) else (t.replace("-", "_") for t in tasks)), **grid)
-    require(0 <= (threshold or 0) <= 1, f"--threshold {threshold} must be from 0 to 1")
-    require(
-        haystack is None or prompts.IN_TEXT.intersection(suite.tasks),
-        "--haystack has no effect, as passkey and copy make their own filler; add a task such as needle",
-    )
-    configs = _configs(words, *(() if haystack is None else ("data.column", "data.encoding")))
-    tokenizers, texts = {name: tokenizer_of(config) for name, config in configs.items()}, {}
-    for name, config in configs.items():
-        suite.check(tokenizers[name])
-        if haystack is not None:
-            from farspan.data.read import documents
-
-            own = documents(haystack, config.data.column, config.data.encoding)
-            texts[name] = prompts.haystack(tokenizers[name], max(suite.lengths), own)
-    folder = _folder(out, words[0])
-
-    from farspan.eval.retrieval import Reach, evaluate
-
-    reaches = {name: Reach.of(config.model) for name, config in configs.items()}
-    borrowed = next(filter(None, reaches.values()), None)  # a full model is split by the zones of the one beside it
-    reports: Reports = {
-        name: {"scoring": "generation" if generating else "teacher-forced", "seed": suite.seed}
-        | evaluate(_scorer(config), suite, tokenizers[name], reaches[name] or borrowed, texts.get(name), generating)
-        for name, config in configs.items()
-    }
+    names = TASKS if tasks == ("all",) else [task.replace("-", "_") for task in tasks]
+    suite = Suite(tuple(names), **grid)
+    threshold = threshold or 0
+    require(0 <= threshold <= 1, f"--threshold {threshold} must be from 0 to 1")
+    models = _models(words) if haystack is None else _models(words, *READING_KEYS)
+    folder = results.folder_for(words[0], out)
+    reports = compare.retrieval(models, suite, haystack, generating)
     _deliver(reports, folder, "retrieval", as_json)
-    low = sum(cell["accuracy"] < (threshold or 0) for report in reports.values() for cell in report["cells"])
+
+    low = sum(cell["accuracy"] < threshold for report in reports.values() for cell in report["cells"])
     if low and console.FIRST_RANK:  # were another rank to fail first, the launcher would cut the report short
         console.say(f"cells below the threshold of {threshold:g}: {low}")
         raise SystemExit(BELOW_THRESHOLD)
 
 
-def _configs(words: Sequence[str], *also: str) -> dict[str, "Config"]:
-    """By name: a model and the overrides after it."""
-    from farspan.cli.models import settings
+def _models(words: Sequence[str], *also: str) -> list["Candidate"]:
+    """Each MODEL with the overrides after it. `also` names the keys that the command reads, besides the model's."""
+    from farspan.cli.models import settings, tokenizer_of
+    from farspan.eval.compare import Candidate
 
     groups: list[list[str]] = []
     for word in words:
@@ -173,39 +126,21 @@ def _configs(words: Sequence[str], *also: str) -> dict[str, "Config"]:
         groups[-1].append(word)
     configs = {" ".join(group): settings(group[0], group[1:], "parallel.sp", *also) for group in groups}
     require(len(configs) == len(groups), "a model is listed twice; give the second its own overrides, or leave it out")
-    return configs
+    return [Candidate(name, config, tokenizer_of(config)) for name, config in configs.items()]
 
 
-def _folder(out: Path | None, model: str) -> Path:
-    """Made now, so that an unwritable one does not waste the evaluation."""
-    run = Path(model).expanduser()
-    folder = out or (run if (run / "checkpoints").is_dir() else Path("runs")) / "eval"
-    folder.mkdir(parents=True, exist_ok=True)
-    require(os.access(folder, os.W_OK), f"{folder} is not writable; name another folder with --out")
-    return folder
+def _deliver(reports: "Reports", folder: Path, kind: str, as_json: bool) -> None:
+    """Save and print. If either fails, the other still has the figures."""
+    from farspan.eval import results, tables
 
-
-def _scorer(config: "Config") -> "Scorer":
-    from farspan.eval.scoring import Scorer
-    from farspan.model.load import from_config
-    from farspan.parallel import ranks
-
-    device = ranks.connect()
-    layout = ranks.layout(config.parallel.sp)
-    return Scorer(from_config(config, device), device, layout)
-
-
-def _deliver(reports: Reports, folder: Path, kind: str, as_json: bool) -> None:
     if not console.FIRST_RANK:
         return
-    from farspan.eval import plots, tables
-
-    named = [{"model": name, **report} for name, report in reports.items()]
-    result = console.finite(named[0] | ({"models": named} if named[1:] else {}))
-    if as_json:
-        shared.print_json(result)
-    else:
-        (tables.perplexity if kind == "perplexity" else tables.retrieval)(reports)
-    (folder / f"{kind}.json").write_text(json.dumps(result, indent=1))
-    picture = (plots.loss_by_position if kind == "perplexity" else plots.heat_map)(reports, folder / f"{kind}.png")
-    console.say(f"wrote {picture.with_suffix('.json')} and {picture}")
+    try:
+        results.save(reports, folder, kind)
+    finally:
+        if as_json:
+            shared.print_json(results.as_one(reports))
+        elif kind == "perplexity":
+            tables.perplexity(reports)
+        else:
+            tables.retrieval(reports)

@@ -1,8 +1,14 @@
 """`farspan train` and `farspan verify`."""
 
+import math
+import os
+from typing import Any
+
 import click
 
+from farspan import console, launcher
 from farspan.cli import shared
+from farspan.errors import require
 
 
 @click.command(cls=shared.Command)
@@ -16,9 +22,8 @@ def train(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
     CONFIG is a YAML file or the name of a bundled recipe.
     """
     from farspan.config.load import load_stages
-    from farspan.train.stop import follow_launcher
 
-    follow_launcher()
+    launcher.follow()
     stages = load_stages(config, overrides)
 
     from farspan.train import loop
@@ -37,21 +42,19 @@ def train(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
 @shared.json_option
 def verify(config: str, overrides: tuple[str, ...], ranks: int | None, as_json: bool) -> None:
     """Compare CONFIG's parallel layout, at a reduced size, with one plain process."""
-    import math
-    import os
-
-    from farspan import console
     from farspan.config.load import load_stages
-    from farspan.errors import require
 
     stages = load_stages(config, overrides)
-    launched = int(os.environ.get("WORLD_SIZE", 0))
-    require(
-        not launched or ranks in (None, launched), f"--ranks {ranks} differs from the launcher's {launched}; drop it"
-    )
-    ranks = ranks or math.lcm(*(stage.parallel.sp for stage in stages))
-    if not launched and ranks > 1:
-        raise SystemExit(shared.launch(ranks, ["verify", config, *overrides, *["--json"] * as_json]))
+    if "WORLD_SIZE" in os.environ:
+        launched = launcher.world_size()
+        require(ranks in (None, launched), f"--ranks {ranks} differs from the launcher's {launched}; drop it")
+    else:
+        ranks = ranks or math.lcm(*(stage.parallel.sp for stage in stages))
+        if ranks > 1:
+            from farspan.parallel.launch import launch
+
+            options = ["--json"] if as_json else []
+            raise SystemExit(launch(ranks, ["verify", *options, "--", config, *overrides]))
 
     from farspan.verify import verify
 
@@ -59,12 +62,16 @@ def verify(config: str, overrides: tuple[str, ...], ranks: int | None, as_json: 
     passed = all(case["passed"] for case in cases)
     if as_json:
         shared.print_json({"passed": passed, "cases": cases})
-    for case in () if as_json else cases:
-        worst = sorted(case["errors"].items(), key=lambda item: -item[1])
-        rows = [
-            (name, f"{error:.1e}")
-            for name, error in [("loss", case["errors"]["loss"]), *(x for x in worst[:4] if x[0] != "loss")]
-        ]
-        console.table(["", f"relative error (limit {case['limit']:.0e})"], rows, case["name"])
+    else:
+        for case in cases:
+            _show(case)
     require(passed, "this layout does NOT match one plain process; do not train with it")
     console.say("the loss and every gradient match one plain process")
+
+
+def _show(case: dict[str, Any]) -> None:
+    """The error of the loss, and the worst of the others."""
+    errors = case["errors"]
+    others = sorted((name for name in errors if name != "loss"), key=errors.get, reverse=True)
+    rows = [(name, f"{errors[name]:.1e}") for name in ["loss", *others[:4]]]
+    console.table(["", f"relative error (limit {case['limit']:.0e})"], rows, case["name"])

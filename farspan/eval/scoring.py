@@ -12,7 +12,7 @@ from farspan.batch import NO_TARGET, Batch
 from farspan.kernels.loss import token_scores
 from farspan.model.cache import Cache, chunk_tokens
 from farspan.parallel.exchange import Traffic
-from farspan.parallel.ranks import Layout, gather
+from farspan.parallel.ranks import Layout, gather_tensor
 from farspan.parallel.sharded import shard
 
 WORTH_A_PASS = 512  # unscored tokens at the start of a row
@@ -36,7 +36,7 @@ class Scorer:
             length = max(layout.sp, *map(len, turn if self.lockstep else [own]))
             if len(own) < length:
                 own = Batch.join([own, Batch.pack([], length - len(own))])
-            pieces = gather(self._score(own).cpu())
+            pieces = gather_tensor(self._score(own).cpu())
             for team, row in enumerate(turn):
                 yield row, torch.cat(pieces[team * layout.sp : (team + 1) * layout.sp])[: len(row)]
 

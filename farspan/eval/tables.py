@@ -3,19 +3,21 @@
 from typing import Any
 
 from farspan import console
+from farspan.eval.results import Reports
 
-Reports = dict[str, dict[str, Any]]
 
-
-def _numbered(reports: Reports) -> dict[str, dict[str, Any]]:
-    marks = [f" ({number})" for number in range(1, len(reports) + 1)] if len(reports) > 1 else [""]
-    for mark, name in zip(marks, reports, strict=True):
-        console.stdout.print(f"{mark} {name}".strip(), soft_wrap=True)
-    return dict(zip(marks, reports.values(), strict=True))
+def _numbered(reports: Reports) -> Reports:
+    """Show which model has which number, and give the reports by the mark that follows a label, such as " (2)"."""
+    numbered = {}
+    for number, (name, report) in enumerate(reports.items(), 1):
+        mark = f" ({number})" if len(reports) > 1 else ""
+        console.show(f"{mark} {name}".strip())
+        numbered[mark] = report
+    return numbered
 
 
 def _table(header: list[str], rows: list[list[str]], title: str | None = None) -> None:
-    console.stdout.print(f"\n{title}" if title else "", soft_wrap=True)
+    console.show(f"\n{title}" if title else "")
     console.table(header, rows)
 
 
@@ -26,46 +28,60 @@ def perplexity(reports: Reports) -> None:
         if short := report.get("truncated"):
             curves[f"context {short['context']:,}{mark}"] = short
     columns = [{bucket["start"]: bucket for bucket in curve["by_position"]} for curve in curves.values()]
-    buckets = {start: bucket for column in reversed(columns) for start, bucket in column.items()}
-    rows = [
-        [f"{start:,} to {bucket['end'] - 1:,}", f"{bucket['tokens']:,}"]
-        + [f"{column[start]['loss']:.4f}" if start in column else "" for column in columns]
-        for start, bucket in sorted(buckets.items())
-    ]
-    rows.append(["all", f"{next(iter(curves.values()))['tokens']:,}", *(f"{c['loss']:.4f}" for c in curves.values())])
+    rows = []
+    for start in sorted({start for column in columns for start in column}):
+        # Models with other tokenizers may end in other buckets. The first that has this one labels it.
+        bucket = next(column[start] for column in columns if start in column)
+        losses = [f"{column[start]['loss']:.4f}" if start in column else "" for column in columns]
+        rows.append([f"{start:,} to {bucket['end'] - 1:,}", f"{bucket['tokens']:,}", *losses])
+    first = next(iter(curves.values()))
+    rows.append(["all", f"{first['tokens']:,}", *(f"{curve['loss']:.4f}" for curve in curves.values())])
     rows.append(["perplexity", "", *(f"{curve['perplexity']:.6g}" for curve in curves.values())])
     _table(["position", "tokens", *curves], rows)
 
 
-def _with_interval(row: dict[str, Any]) -> str:
-    return f"{row['accuracy']:.0%} ({100 * row['interval'][0]:.0f}-{100 * row['interval'][1]:.0f})"
-
-
 def retrieval(reports: Reports) -> None:
     numbered = _numbered(reports)
-    first = next(iter(numbered.values()))
-    depths = list(dict.fromkeys(f"{cell['depth']:g}" for cell in first["cells"]))
-    for task in first["effective_length"]:
-        rows = []
-        for mark, report in numbered.items():
-            for total, control in zip(report["by_length"], report["controls"], strict=True):
-                if total["task"] == task:
-                    cells = [c for c in report["cells"] if (c["task"], c["length"]) == (task, total["length"])]
-                    figures = [_with_interval(total), f"{total['answer_loss']:.2f}"]
-                    figures += [f"{control['accuracy']:.0%}, {control['answer_loss']:.2f}"]
-                    rows.append([f"{total['length']:,}{mark}", *(f"{c['accuracy']:.0%}" for c in cells), *figures])
-        title = f"{task}: accuracy by depth, {first['cells'][0]['samples']} per cell"
-        _table(["length", *depths, "all (95%)", "loss", "no needle"], rows, title)
+    tasks = list(next(iter(numbered.values()))["effective_length"])
+    for task in tasks:
+        _by_depth(numbered, task)
+    _by_distance(numbered)
+    rows = [[task, *(f"{report['effective_length'][task]:,}" for report in numbered.values())] for task in tasks]
+    _table(["task", *(f"effective length{mark}" for mark in numbered)], rows)
+
+
+def _by_depth(numbered: Reports, task: str) -> None:
+    rows = []
+    for mark, report in numbered.items():
+        for total, control in zip(report["by_length"], report["controls"], strict=True):
+            if total["task"] != task:
+                continue
+            length = total["length"]
+            cells = [cell for cell in report["cells"] if cell["task"] == task and cell["length"] == length]
+            accuracies = [f"{cell['accuracy']:.0%}" for cell in cells]
+            guessing = f"{control['accuracy']:.0%}, {control['answer_loss']:.2f}"
+            rows.append([f"{length:,}{mark}", *accuracies, *_figures(total), guessing])
+    depths = [f"{cell['depth']:g}" for cell in cells]
+    title = f"{task}: accuracy by depth, {cells[0]['samples']} per cell"
+    _table(["length", *depths, "all (95%)", "loss", "no needle"], rows, title)
+
+
+def _by_distance(numbered: Reports) -> None:
     rows = []
     for mark, report in numbered.items():
         for row in report["by_distance"]:
-            zone = "any"
-            if reach := report["reach"]:
-                zone = f"< {reach[row['zone']]:,}" if row["zone"] in reach else f">= {reach['stack']:,}"
-                zone = f"{row['zone']} {zone}"
-            rows.append([row["task"] + mark, zone, row["samples"], _with_interval(row), f"{row['answer_loss']:.2f}"])
+            rows.append([row["task"] + mark, _zone(row["zone"], report["reach"]), row["samples"], *_figures(row)])
     _table(["task", "distance", "prompts", "accuracy (95%)", "loss"], rows)
-    rows = [
-        [task, *(f"{r['effective_length'][task]:,}" for r in numbered.values())] for task in first["effective_length"]
-    ]
-    _table(["task", *(f"effective length{mark}" for mark in numbered)], rows)
+
+
+def _zone(name: str, reach: dict[str, int] | None) -> str:
+    if reach is None:
+        return "any"
+    if name in reach:
+        return f"{name} < {reach[name]:,}"
+    return f"{name} >= {reach['stack']:,}"
+
+
+def _figures(row: dict[str, Any]) -> list[str]:
+    low, high = row["interval"]
+    return [f"{row['accuracy']:.0%} ({100 * low:.0f}-{100 * high:.0f})", f"{row['answer_loss']:.2f}"]

@@ -1,7 +1,7 @@
-"""The ranks of this job, and which of them share a row."""
+"""The ranks of this job, what they tell one another, and which of them share a row."""
 
 import atexit
-import os
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,37 +10,37 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch import distributed as dist
 
-from farspan import process
 from farspan.device import default_device
 from farspan.errors import UserError
+from farspan.launcher import rank, world_size
+from farspan.parallel import network
 from farspan.parallel.shares import check_sp
+from farspan.parallel.watchdog import Watchdog
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=1)  # a rank may wait this long while another compiles, saves or loads
+# The watchdog finds a dead or frozen rank much sooner, so these only end a deadlock.
+PATIENCE = timedelta(hours=1)  # within a step, where a rank may wait while another compiles
+HOST_PATIENCE = timedelta(days=1)  # between steps, where it may wait while another prepares data or saves
 
 
-def world_size() -> int:
-    """Known before the ranks have met."""
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
+@cache
 def connect() -> torch.device:
-    """Join the launcher's ranks, or be the only one, which opens no rendezvous port."""
+    """Join the launcher's ranks, or be the only one. Gives this rank's device."""
     device = default_device()
     if dist.is_initialized():
         return device
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    else:
-        _tune_cpu()
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if world_size() > 1:
-        dist.init_process_group(backend, timeout=PATIENCE)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    store, world = network.meet(PATIENCE), world_size()
+    own_rank = rank() if world > 1 else 0
     atexit.register(_disconnect)
+    if world > 1:
+        atexit.register(Watchdog(store, own_rank, world).close)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=own_rank, world_size=world, timeout=PATIENCE)
     return device
 
 
@@ -48,27 +48,36 @@ def _disconnect() -> None:
     # A group's threads end with its last reference. One that frees a tensor while Python shuts down aborts the rank.
     _host_group.cache_clear()
     layout.cache_clear()
-    dist.destroy_process_group()
-
-
-def _tune_cpu() -> None:
-    if "OMP_NUM_THREADS" not in os.environ:  # ranks that each took all cores would spin against one another
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", 1))))
-    process.keep_freed_memory()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @cache
 def _host_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
+    """What goes over it goes from host to host, and so does not wait for the GPU."""
+    return dist.new_group(backend="gloo", timeout=HOST_PATIENCE)
+
+
+def gather_tensor(tensor: Tensor) -> list[Tensor]:
+    """Every rank's host tensor, on every rank. They may differ in their first dimension only."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return [tensor]
+    lengths = _all_gather(torch.tensor([len(tensor)]))
+    padded = tensor.new_zeros(int(max(lengths)), *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    return [part[: int(length)] for part, length in zip(_all_gather(padded), lengths, strict=True)]
+
+
+def _all_gather(tensor: Tensor) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor, _host_group())
+    return parts
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank. It goes from host to host, so it does not wait for the GPU."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, _host_group())
-    return values
+    """Every rank's value, on every rank. It travels as JSON, because a pickle from the network could run any code."""
+    sent = torch.frombuffer(bytearray(json.dumps(value), "ascii"), dtype=torch.uint8)
+    return [json.loads(part.numpy().tobytes()) for part in gather_tensor(sent)]
 
 
 def reduce(values: Sequence[float], largest: bool = False) -> list[float]:
@@ -81,14 +90,22 @@ def reduce(values: Sequence[float], largest: bool = False) -> list[float]:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """If the block fails on any rank, it fails on all, and none is left waiting for the others."""
-    failure = None
+    """If the block fails on any rank, it fails alike on all, and none is left waiting for the others."""
+    failure = own = None
     try:
         yield
     except (UserError, OSError) as error:
         failure = error
-    for first in filter(None, gather(failure)):
-        raise first
+        kind = type(error) if isinstance(error, UserError) else OSError
+        own = {"kind": kind.__name__, "message": str(error)}
+    failures = [each for each in gather(own) if each]
+    if not failures:
+        return
+    first = failures[0]
+    if failure and first == own:
+        raise failure
+    kinds = {kind.__name__: kind for kind in (OSError, *UserError.__subclasses__())}
+    raise kinds.get(first["kind"], UserError)(first["message"])
 
 
 @dataclass(frozen=True)

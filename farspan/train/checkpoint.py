@@ -116,7 +116,7 @@ def _write_tensors(draft: Path, engine: Engine) -> dict[str, str]:
 def newest(run: Path, rank: int, world: int) -> Path | None:
     """The newest whole checkpoint, with damaged newer ones set aside. None only if the run never saved one."""
     damaged: dict[Path, str] = {}
-    for folder in ranks.gather(store.checkpoints(run))[0]:
+    for folder in map(Path, ranks.gather(list(map(str, store.checkpoints(run))))[0]):
         try:
             with ranks.together():
                 manifest = store.read_manifest(folder)
