@@ -1,7 +1,6 @@
 # 1.3B parameters on rows of 512K tokens, each shared by 4 GPUs of 80 GB. Planned only: it has not been run.
 #   deepspeed --num_gpus 4 train.py 1.3b-512k data.path=...
 base: 1b
-run: {dir: runs/1.3b-512k}
 model:
   tie_embeddings: false
   window: 16384

@@ -1,6 +1,5 @@
 # SmolLM2-135M with 10 of its 30 layers full, then briefly distilled from its unconverted self.
 # For your own text: data.path="{my-text/: 3, 'synthetic:facts': 1}"
-run: {dir: runs/convert}
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M
   # From `farspan layers` with --budget 10, this window and these sinks. Choose again if you change the model.

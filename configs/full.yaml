@@ -1,4 +1,3 @@
 # Baseline: every layer sees the whole document. `local` and `hybrid` differ from it only in the pattern.
 base: small
-run: {dir: runs/full}
 model: {pattern: F}

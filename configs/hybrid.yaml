@@ -1,5 +1,4 @@
 # Baseline: three local layers, then a full one. To run it beyond data.length, train it with no positions there:
 #   model.positions.full=none model.positions.scale_length=4096
 base: small
-run: {dir: runs/hybrid}
 model: {pattern: LLLF}

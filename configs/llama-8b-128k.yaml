@@ -2,7 +2,6 @@
 # The weights are gated, so the shape is spelt out for planning. Without model.pretrained it starts from new weights:
 #   deepspeed --num_gpus 8 train.py llama-8b-128k model.pretrained=meta-llama/Llama-3.1-8B data.path=...
 # LLLF is a placeholder. Take model.pattern from `farspan layers`, or the model may lose its retrieval.
-run: {dir: runs/llama-8b-128k}
 model:
   layers: 32
   dim: 4096

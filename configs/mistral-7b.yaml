@@ -1,6 +1,5 @@
 # Mistral 7B v0.1's shape and schedule, from new weights: every layer is local. For 8 GPUs of 80 GB.
 # Planned only: it has not been run. Give it text with data.path=...
-run: {dir: runs/mistral-7b}
 model:
   layers: 32
   dim: 4096

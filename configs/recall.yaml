@@ -1,6 +1,5 @@
 # Long reach from short training: rows of at most 256 tokens teach a model to copy at 16,384. Needs no data.
 #   farspan eval retrieval runs/recall --tasks copy --lengths 256,16384
-run: {dir: runs/recall}
 model:
   layers: 4
   dim: 64

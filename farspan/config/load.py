@@ -1,8 +1,6 @@
 """Defaults, then a pretrained model's shape, then YAML, then a stage, then dotted overrides."""
 
-import copy
 import difflib
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -16,51 +14,54 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from farspan import store
-from farspan.config.model import ROPE_KEYS, SCALING_KEYS, SECTIONS, ModelConfig, RopeConfig
+from farspan.config import saved
+from farspan.config.model import SECTIONS, ModelConfig, RopeConfig
 from farspan.config.parse import parse
 from farspan.config.pretrained import settings_of
-from farspan.config.schema import Config
+from farspan.config.schema import SHAPING, Config, TrainConfig
+from farspan.config.tree import Tree, differences, flatten, literal, merge
 from farspan.errors import UserError, require
-
-Tree = dict[str, Any]
 
 _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
-KEPT = "pretrained.json"  # in the run folder
 # One run has one folder, one seed and one tokenizer.
 _FIXED = ("run", "wandb", "model.pretrained", "data.tokenizer", "data.vocab_size", "data.validation")
 
 # On a command line these are taken as typed. YAML would read `007` as a number and cut `a #b` short.
-_TEXT = "run.dir model.pretrained data.cache data.column data.tokenizer wandb.entity wandb.name wandb.project"
+_TEXT = (
+    "run.dir",
+    "model.pretrained",
+    "data.cache",
+    "data.column",
+    "data.tokenizer",
+    "data.validation_from",
+    "wandb.entity",
+    "wandb.name",
+    "wandb.project",
+)
 
 
 def load_stages(source: str | Path | None, overrides: Sequence[str] = ()) -> list[Config]:
     """One whole Config for each stage of a YAML file or bundled recipe. Without `stages` there is one."""
+    common: Tree = {}
+    listed: list[Tree] = []
+    if source is not None:
+        path = _find(str(source), Path())
+        common, listed = _read(path, ())
+        common = merge(_default_folder(path), common)
+    listed = listed or [{}]
+    for_all, for_each = _overrides(overrides, len(listed))
+    stacks = [[common, stage, for_all, own] for stage, own in zip(listed, for_each, strict=True)]
     try:
-        tree = {} if source is None else _read(_find(str(source), Path()), ())
-        listed = tree.pop("stages", None) or [{}]
-        require(isinstance(listed, list), "stages must be a list, with one `-` entry for each stage")
-        general, own = dict[str, Any](), [dict[str, Any]() for _ in listed]
-        for override in overrides:
-            if match := re.fullmatch(r"stages\.(\d+)\.(.*)", override):
-                number = int(match[1])
-                require(number < len(listed), f"`{override}` names no stage; they are numbered 0 to {len(listed) - 1}")
-                own[number] = merge(own[number], _override(match[2]))
-            else:
-                general = merge(general, _override(override))
-        emptied = [key for key, value in flatten(general).items() if value == {}]
-        stacks = [
-            [_clean(tree, Config), _clean(stage, Config), general, last]
-            for stage, last in zip(listed, own, strict=True)
-        ]
         brought = _pretrained(merge(*stacks[0]), resumable=source is not None)
         stages = [_build(brought, layers) for layers in stacks]
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
     _check_stages(stages)
-    for key in emptied:  # a merge cannot take keys away
-        bare = all(flatten(asdict(stage)).get(key) == {} for stage in stages)
-        require(bare, f"an empty {key} has no effect; set the keys inside it one by one")
+    for key, value in flatten(for_all).items():
+        if value == {}:  # a merge cannot take keys away
+            bare = all(flatten(asdict(stage)).get(key) == {} for stage in stages)
+            require(bare, f"an empty {key} has no effect; set the keys inside it one by one")
     return stages
 
 
@@ -81,52 +82,50 @@ def load_model(model: str | Path, overrides: Sequence[str], *also: str) -> Confi
     return config
 
 
-def to_yaml(stages: Sequence[Config]) -> str:
-    """Every key spelt out. Loading it gives the same stages."""
-    tree = asdict(stages[0]) if len(stages) == 1 else {"stages": [asdict(stage) for stage in stages]}
-    return OmegaConf.to_yaml(tree)
-
-
-def flatten(tree: Tree, prefix: str = "") -> Tree:
-    """
-    >>> flatten({"model": {"rope": {"theta": 5}}, "data": {"path": {"a.txt": 1}}})
-    {'model.rope.theta': 5, 'data.path': {'a.txt': 1}}
-    """
-    flat: Tree = {}
-    for name, value in tree.items():
-        nested = isinstance(value, dict) and value and name != "path"
-        flat |= flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value}
-    return flat
-
-
-def differences(before: Tree, after: Tree) -> dict[str, str]:
-    """
-    >>> differences({"train": {"lr": 1, "rows": 2}}, {"train": {"lr": 3, "rows": 2}})
-    {'train.lr': 'train.lr: 1 -> 3'}
-    """
-    old, new = flatten(before), flatten(after)
-    return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+def from_manifest(tree: Tree) -> Config:
+    """The config that a checkpoint recorded. A key that its release did not have had its default."""
+    try:
+        return _typed(Config, literal(tree))
+    except OmegaConfBaseException as error:
+        raise UserError(f"the checkpoint's {error.full_key} is not a setting of this farspan; upgrade it") from None
 
 
 def _find(name: str, beside: Path) -> Path:
     for path in (beside / Path(name).expanduser(), RECIPES / f"{name}.yaml"):
         if path.is_file():
-            return path.resolve()
+            return path.parent.resolve() / path.name
     recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
     raise UserError(f"{name} is neither a YAML file nor a bundled recipe ({recipes})")
 
 
-def _read(path: Path, readers: tuple[Path, ...]) -> Tree:
-    require(path not in readers, f"{path} builds on itself through `base`; break the circle")
+def _default_folder(path: Path) -> Tree:
+    name = path.parent.name if path.stem == "config" and path.parent.name else path.stem
+    return {"run": {"dir": literal(f"runs/{name}")}}
+
+
+def _read(path: Path, readers: tuple[Path, ...]) -> tuple[Tree, list[Tree]]:
+    """What a file and its bases set for all stages, and for each. Without `stages` the list is empty."""
+    require(path.resolve() not in readers, f"{path} builds on itself through `base`; break the circle")
     try:
         with path.open("rb") as file:
             tree = parse(file) or {}
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     require(isinstance(tree, dict), f"{path} must hold `key: value` lines, such as `train: {{steps: 100}}`")
-    base, stages = tree.pop("base", None), {"stages": tree.pop("stages")} if "stages" in tree else {}
-    inherited = {} if base is None else _read(_find(str(base), path.parent), (*readers, path))
-    return merge(inherited, _clean(tree, Config)) | stages
+    has_stages, listed = "stages" in tree, tree.pop("stages", None) or []
+    require(isinstance(listed, list), "stages must be a list, with one `-` entry for each stage")
+    stages = [_clean(stage, Config) for stage in listed]
+    if saved.belongs_to_run(path):
+        common, *stages = (saved.at_home(each, path.parent) for each in [_clean(tree, Config), *stages])
+        return common, stages
+
+    base = tree.pop("base", None)
+    if base is None:
+        return _clean(tree, Config), stages
+    inherited, inherited_stages = _read(_find(str(base), path.resolve().parent), (*readers, path.resolve()))
+    for each in (inherited, *inherited_stages):
+        each.get("run", {}).pop("dir", None)  # two files with one base are two runs
+    return merge(inherited, _clean(tree, Config)), stages if has_stages else inherited_stages
 
 
 def _pretrained(tree: Tree, resumable: bool) -> Tree:
@@ -135,10 +134,24 @@ def _pretrained(tree: Tree, resumable: bool) -> Tree:
         return {}
     resolved = OmegaConf.merge(_structured(Config), tree)
     name, run = resolved.model.pretrained, Path(resolved.run.dir).expanduser()
-    kept = (
-        json.loads((run / KEPT).read_bytes()) if resumable and store.checkpoints(run) and (run / KEPT).exists() else {}
-    )
-    return {"model": kept.get(name) or settings_of(name)} if name else {}
+    if not name:
+        return {}
+    kept = saved.read_pretrained(run) if resumable and store.checkpoints(run) else {}
+    return {"model": literal(kept.get(name) or settings_of(name))}
+
+
+def _overrides(overrides: Sequence[str], stages: int) -> tuple[Tree, list[Tree]]:
+    """What the command line sets for all stages, and for each."""
+    for_all: Tree = {}
+    for_each: list[Tree] = [{} for _ in range(stages)]
+    for override in overrides:
+        if match := re.fullmatch(r"stages\.(\d+)\.(.*)", override):
+            number = int(match[1])
+            require(number < stages, f"`{override}` names no stage; they are numbered 0 to {stages - 1}")
+            for_each[number] = merge(for_each[number], _override(match[2]))
+        else:
+            for_all = merge(for_all, _override(override))
+    return for_all, for_each
 
 
 def _override(override: str) -> Tree:
@@ -151,38 +164,14 @@ def _override(override: str) -> Tree:
 def _parse(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     require(equals and key and key[0] != "-", f"`{override}` is not a setting; write key=value, as in train.steps=100")
-    if key in _TEXT.split() and text != "null" and (text or key == "run.dir"):
+    if key in _TEXT and text != "null" and (text or key == "run.dir"):
         return key, text
-    if key == "data.path" and text and (text.endswith(":") or os.path.lexists(text)):
+    if key in ("data.path", "data.validation_path") and text and (text.endswith(":") or os.path.lexists(text)):
         return key, text
     try:
         return key, parse(text)
     except (yaml.YAMLError, ValueError):
         return key, text
-
-
-def merge(*trees: Tree) -> Tree:
-    """Later trees win. A mixture under `path` is one value, so it replaces the one before."""
-    merged: Tree = {}
-    for tree in trees:
-        for name, value in tree.items():
-            both = isinstance(value, dict) and isinstance(merged.get(name), dict) and name != "path"
-            if both and "scaling" in value and merged[name].get("scaling", "none") not in ("none", value["scaling"]):
-                # Another scaling starts afresh. One kind of layer drops only the keys that it would not read.
-                kept = [] if name == "rope" else ROPE_KEYS.get(str(value["scaling"]), [])
-                merged[name] = _unscaled(merged[name], kept)
-            merged[name] = merge(merged[name], value) if both else copy.deepcopy(value)
-    return merged
-
-
-def _unscaled(rope: Tree, kept: list[str]) -> Tree:
-    """Without its factor and ramp. Layers with a scaling of their own keep what they took from it."""
-    left = {key: value for key, value in rope.items() if key in kept or key not in SCALING_KEYS}
-    for name in SECTIONS.values():
-        if own := rope.get(name):
-            taken = {key: rope[key] for key in ROPE_KEYS.get(str(own.get("scaling")), []) if key in rope}
-            left[name] = taken | own if "scaling" in own else _unscaled(own, [])
-    return left
 
 
 def _clean(tree: Any, schema: Any, prefix: str = "") -> Tree:
@@ -205,6 +194,8 @@ def _clean(tree: Any, schema: Any, prefix: str = "") -> Tree:
         elif name == "window" and isinstance(value, str) and value.isdecimal():
             value = int(value)  # OmegaConf converts quoted numbers everywhere but in a union
         cleaned[name] = value
+    if schema is TrainConfig and "steps" in cleaned:
+        require(cleaned.get("epochs") is None, "train.epochs stands in place of train.steps; set only one of them")
     return cleaned
 
 
@@ -227,8 +218,12 @@ def _build(brought: Tree, layers: list[Tree]) -> Config:
     rope = config.model.rope
     for name in SECTIONS.values():  # OmegaConf has resolved their values, but knows no types for them
         if own := getattr(rope, name):
-            checked = _typed(Config, {"model": {"rope": own}}).model.rope
+            checked = _typed(Config, {"model": {"rope": literal(own)}}).model.rope
             own.update({key: getattr(checked, key) for key in own})
+    for entry in config.train.earlier:
+        known = {key: value for key, value in entry.items() if key in SHAPING}
+        checked = _typed(TrainConfig, literal(known))
+        entry.update({key: getattr(checked, key) for key in known})
     config.check()
     said = merge(*layers).get("model", {})
     if brought and said.keys() - {"pretrained"}:

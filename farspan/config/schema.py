@@ -1,17 +1,34 @@
 """Every setting, with its default, its meaning and the values that it refuses."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from farspan.config.data import DataConfig
 from farspan.config.limits import MAX_LENGTH, within
 from farspan.config.model import ModelConfig
 from farspan.errors import require
 
+# The keys of `train` that decide what a step computes. The rest decide only how, and when it is saved.
+SHAPING = (
+    "steps",
+    "rows",
+    "lr",
+    "schedule",
+    "warmup",
+    "decay",
+    "final_lr",
+    "beta1",
+    "beta2",
+    "weight_decay",
+    "clip",
+    "precision",
+    "distill",
+)
+
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str = "runs/example"  # holds the checkpoints, metrics and resolved config
+    dir: str = "runs/NAME"  # holds the checkpoints, metrics and settings; NAME is that of the config file
     seed: int = 0  # of the initial weights and the order of the rows
     time_limit: float | None = None  # minutes, after which the run saves and stops
 
@@ -24,6 +41,7 @@ class RunConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     steps: int = 1000  # optimizer steps; with stages, in each stage
+    epochs: float | None = None  # passes over the data, in place of steps
     rows: int = 1  # rows per optimizer step over all ranks
     micro_rows: int | None = None  # rows per forward pass; null is as many as make 4,096 tokens, and at least one
     lr: float = 3e-4  # peak learning rate of AdamW
@@ -41,14 +59,26 @@ class TrainConfig:
     chunk: int | None = None  # tokens; train each row chunk by chunk, in bounded memory
     distill: float = 0.0  # share of the loss that is the divergence from the unchanged model.pretrained
     save_every: int = 500  # steps between checkpoints; the last step is always saved
-    keep: int = 3  # checkpoints kept
-    max_skipped: int = 5  # non-finite steps in a row that stop the run
+    keep: int = 3  # newest checkpoints kept, besides each stage's last and the last sound one
+    max_skipped: int = 5  # steps in a row with a non-finite gradient or a wild loss that fail the run
+    # A resume that changes settings writes the old ones here, each entry `until` the last step that ran with them.
+    earlier: list[dict[str, Any]] = field(default_factory=list)
 
     def check(self) -> None:
         within("train", self, ["steps", "rows", "micro_rows", "chunk", "save_every", "keep", "max_skipped"], 1)
         within("train", self, ["lr", "warmup", "weight_decay", "clip"], 0)
         within("train", self, ["decay", "final_lr", "distill"], 0, 1)
         within("train", self, ["beta1", "beta2"], 0, 0.999999)
+        within("train", self, ["epochs"], 1e-9)
+        previous = 0
+        for entry in self.earlier:
+            until, settings = entry.get("until"), {key: entry[key] for key in entry.keys() - {"until", "weights"}}
+            require(
+                isinstance(until, int) and until > previous and settings.keys() <= set(SHAPING),
+                f"train.earlier holds {entry}; each entry takes a rising `until`, `weights`, and keys such as lr",
+            )
+            replace(self, earlier=[], **settings).check()
+            previous = entry["until"]
 
 
 @dataclass(frozen=True)
@@ -80,7 +110,7 @@ class EvalConfig:
 @dataclass(frozen=True)
 class WandbConfig:
     mode: Literal["auto", "offline", "disabled"] = "auto"  # auto is online when logged in, else offline
-    project: str = "farspan"  # where the run is listed
+    project: str | None = None  # where the run is listed; null is WANDB_PROJECT, or else farspan
     entity: str | None = None  # team or user; null is your default
     name: str | None = None  # null is the run folder's name
 
@@ -108,5 +138,11 @@ class Config:
             sp == 1 or train.chunk is None,
             f"train.chunk={train.chunk} runs a row on one rank and parallel.sp={sp} on several; set only one of them",
         )
+        for weights in (entry["weights"] for entry in train.earlier if "weights" in entry):
+            fits = isinstance(weights, list) and len(weights) == len(self.data.mixture)
+            require(
+                fits and all(isinstance(weight, int | float) and weight > 0 for weight in weights),
+                f"train.earlier has the weights {weights}, which do not fit data.path; set train.earlier=[]",
+            )
         require(self.model.pretrained or not train.distill, "train.distill needs model.pretrained as its teacher")
         require(not (train.distill and train.chunk), "train.distill does not work with train.chunk; use parallel.sp")

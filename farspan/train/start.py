@@ -1,6 +1,5 @@
 """Before the first step: take the run folder, prepare the data, and hold the settings against the checkpoint."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -11,10 +10,11 @@ import torch
 from filelock import FileLock, Timeout
 
 from farspan import console, store
-from farspan.config.load import KEPT, differences, merge, to_yaml
+from farspan.config import saved as kept
 from farspan.config.model import SECTIONS, RopeConfig
 from farspan.config.pretrained import settings_of
 from farspan.config.schema import Config
+from farspan.config.tree import differences, merge
 from farspan.data.corpus import Corpus
 from farspan.data.prepare import hold_out, tokenize
 from farspan.data.tokenizer import Tokenizer
@@ -68,9 +68,9 @@ def opened(stages: list[Config]) -> Iterator[Run]:
                 during.check(stage, run.corpora[0].tokenizer)
                 _check_fit(stage, device, layout.world)
             if layout.rank == 0:
-                store.replace_file(folder / "config.yaml", HEADER + to_yaml(run.stages))
+                kept.write_config(folder, run.stages)
                 if (source := stages[0].model.pretrained) and not newest:
-                    store.replace_file(folder / KEPT, json.dumps({source: settings_of(source)}))
+                    kept.write_pretrained(folder, {source: settings_of(source)})
         yield run
     finally:
         lock.release()

@@ -3,14 +3,16 @@ import json
 import math
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from launching import ROOT, farspan, run
 from tiny import random_row, tiny_config
 
-from farspan.config.load import RECIPES, flatten, load_config, load_stages, to_yaml
+from farspan.config import saved
+from farspan.config.load import RECIPES, load_config, load_stages
 from farspan.config.schema import Config
+from farspan.config.tree import flatten
 from farspan.errors import UserError
 from farspan.kernels.mask import Mask
 from farspan.model.weights import shapes
@@ -36,7 +38,7 @@ CLEAN = "# café\nmodel:\n  window: 64\n  pattern: LF\ntrain:\n  lr: 0.001\n  st
 def test_yaml_as_people_save_it(tmp_path, data):
     (tmp_path / "My [1] 設定.YML").write_bytes(data)
     expected = load_config(None, ["model.window=64", "model.pattern=LF", "train.lr=0.001", "train.steps=2000"])
-    assert load_config(tmp_path / "My [1] 設定.YML") == expected
+    assert load_config(tmp_path / "My [1] 設定.YML", ["run.dir=runs/NAME"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,9 @@ def test_yaml_as_people_save_it(tmp_path, data):
         ("model: {pattern: 3:1}", "LLLF"),
         ("model: 3", "model must hold keys"),
         ("- a\n- b\n", "key: value"),
+        ("train: {steps: 1, epochs: 2}", "only one of them"),
+        ("train: {earlier: [{until: 3, keep: 1}]}", "train.earlier holds"),
+        ("train: {earlier: [{until: 3, lr: -1}]}", "train.lr=-1.0 is impossible"),
         ("base: a.yaml", "builds on itself"),
         ("base: tinny", "bundled recipe .*tiny"),
         ("stages: [{}, {model: {dim: 64}}]", "stage 2 cannot change model.dim"),
@@ -95,8 +100,39 @@ def test_recipes_build_on_one_another_and_overrides_come_last(tmp_path):
     assert (first.model.dim, first.train.lr, first.train.rows, first.run.dir) == (128, 0.5, 8, "007")
     assert (first.data.mixture, second.data.mixture) == ({("x.txt",): 1}, {("y.txt",): 2})
     assert (first.train.steps, second.train.steps) == (9, 7)
-    (tmp_path / "resolved.yaml").write_text(to_yaml(stages))
-    assert load_stages(tmp_path / "resolved.yaml") == stages
+    saved.write_config(tmp_path, stages)
+    assert load_stages(tmp_path / "config.yaml", ["run.dir=007"]) == stages
+
+
+def test_each_file_has_its_own_run_folder(tmp_path):
+    (tmp_path / "trial").mkdir()
+    files = {
+        "common.yaml": "run: {dir: shared, seed: 3}",
+        "a.yaml": "base: common.yaml",
+        "b.yaml": "base: tiny",
+        "c.yaml": "train: {lr: 1}",
+        "trial/config.yaml": "base: ../common.yaml",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    folders = [load_config(tmp_path / name).run.dir for name in files]
+    assert folders == ["shared", "runs/a", "runs/b", "runs/c", "runs/trial"]
+    assert (load_config(tmp_path / "a.yaml").run.seed, load_config("tiny").run.dir) == (3, "runs/tiny")
+
+
+@pytest.mark.parametrize("text", ["${oc.env:HOME}", r"a\${oc.env:HOME}\\${x", "1e3", "007", "no", "3:1", "é\n'"])
+def test_text_in_a_runs_config_stays_text(tmp_path, text):
+    config = load_config("tiny", [f"run.dir={tmp_path}"])
+    config = replace(config, wandb=replace(config.wandb, name=text), data=replace(config.data, path={text: 1}))
+    saved.write_config(tmp_path, [config])
+    (tmp_path / "metrics.jsonl").touch()
+    assert load_config(tmp_path / "config.yaml") == config
+
+
+def test_epochs_and_steps_stand_in_for_one_another(tmp_path):
+    (tmp_path / "a.yaml").write_text("base: tiny\ntrain: {epochs: 2}")
+    assert load_config(tmp_path / "a.yaml").train.epochs == 2
+    assert load_config(tmp_path / "a.yaml", ["train.steps=3"]).train.epochs is None
 
 
 def test_the_manual_lists_every_key_with_its_default():
