@@ -7,7 +7,9 @@ from typing import Any, Literal
 from farspan.config.limits import MAX_LAYERS, MAX_SINK_TOKENS, MAX_VOCABULARY, within
 from farspan.errors import UserError, require
 
-KernelName = Literal["auto", "flash", "triton", "cpu", "reference"]
+KernelName = Literal[
+    "auto", "flash", "flash4", "flash3", "flash2", "flash-torch", "cudnn", "triton", "cpu", "reference"
+]
 Scheme = Literal["rope", "none", "alibi"]
 SECTIONS = {"L": "local", "F": "full"}  # where each kind of layer has its own settings
 # The keys that each scaling reads. transformers spells them alike.

@@ -1,46 +1,47 @@
-"""What launch/gpu_check.sh measured on each card: the best tiles of the Triton kernels, and where they beat flash."""
+"""What launch/gpu_check.sh measured: the best tiles of the Triton kernels, and the kernels in order of speed.
+
+An entry holds for a generation of cards, under any version of torch and Triton. That is safe, because every choice
+is checked on the machine before it is used.
+"""
 
 import json
 from functools import cache
-from hashlib import sha256
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from farspan import store
+from farspan.kernels import gpu
+from farspan.kernels.gpu import Workload
 
 PATH = Path(__file__).with_name("record.json")
+FORMAT = 1
 
 
-def setup(device: torch.device) -> str:
-    """What a measurement holds for. Another card, compiler or kernel source has to be measured afresh."""
-    source = sha256((Path(__file__).parent / "triton" / "programs.py").read_text("utf-8").encode()).hexdigest()[:8]
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return f"{card}, triton {version('triton')}, programs {source}"
+def key(work: Workload) -> str:
+    """It counts the heads in a group, which stay the same when sequence parallelism deals out the groups.
 
-
-def shape(dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, window: int | None) -> str:
+    >>> import torch
+    >>> key(Workload(torch.device("cpu"), torch.bfloat16, 16, 4, 128, None))
+    'sm_0x, bfloat16, groups of 4 heads of 128, window full'
     """
-    >>> shape(torch.bfloat16, 16, 4, 128, None)
-    'bfloat16, 16/4 heads of 128, window full'
-    """
-    return f"{str(dtype).removeprefix('torch.')}, {heads}/{kv_heads} heads of {head_dim}, window {window or 'full'}"
-
-
-def _read() -> dict[str, Any]:
-    return json.loads(PATH.read_text()) if PATH.exists() else {}
+    dtype = str(work.dtype).removeprefix("torch.")
+    heads = f"groups of {work.heads // work.kv_heads} heads of {work.head_dim}"
+    alibi = ", ALiBi" if work.alibi else ""
+    return f"sm_{gpu.major(work.device)}x, {dtype}, {heads}, window {work.window or 'full'}{alibi}"
 
 
 @cache
-def measured(device: torch.device) -> dict[str, Any]:
-    """For each `shape`, its `tiles` and the names of the back ends that it `beats` in every case timed."""
-    return _read().get(setup(device), {})
+def _entries(path: Path) -> dict[str, Any]:
+    found = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    return found["entries"] if found.get("format") == FORMAT else {}
 
 
-def add(device: torch.device, shapes: dict[str, Any]) -> None:
-    record = _read()
-    record.setdefault(setup(device), {}).update(shapes)
-    store.replace_file(PATH, json.dumps(record, indent=1, sort_keys=True) + "\n")
-    measured.cache_clear()
+def read(work: Workload) -> dict[str, Any]:
+    """May hold `tiles`, by program; `order`, the kernels' names with the fastest first; and `measured_on`."""
+    return _entries(PATH).get(key(work), {})
+
+
+def update(work: Workload, **measured: Any) -> None:
+    entries = _entries(PATH) | {key(work): read(work) | measured}
+    store.replace_file(PATH, json.dumps({"format": FORMAT, "entries": entries}, indent=1, sort_keys=True) + "\n")
+    _entries.cache_clear()

@@ -10,6 +10,7 @@ from farspan.kernels.choose import relative_error
 from farspan.kernels.mask import Mask
 
 SHAPES = [(4, 1, 128), (9, 3, 64), (7, 1, 40), (2, 2, 32), (4, 2, 256), (6, 1, 96)]  # heads, key heads, head_dim
+BLOCKS = [Mask.block(150, 1), Mask.block(150, 4), Mask.block(1, 70), Mask.block(70, 203), Mask.block(128, 64)]
 
 
 def random_mask(seed, longest=150):
@@ -26,9 +27,10 @@ def tensors(mask, shape, device, dtype):
     """dout, and q, k and v as slices of one projection."""
     heads, kv_heads, head_dim = shape
     generator = torch.Generator().manual_seed(mask.keys)
-    fused = torch.randn(mask.keys, 2 * heads + 2 * kv_heads, head_dim, generator=generator).to(device, dtype)
+    tokens = max(mask.queries, mask.keys)
+    fused = torch.randn(tokens, 2 * heads + 2 * kv_heads, head_dim, generator=generator).to(device, dtype)
     dout, q, k, v = fused.split([heads, heads, kv_heads, kv_heads], 1)
-    return dout[mask.earlier :], q[mask.earlier :], k, v
+    return dout[-mask.queries :], q[-mask.queries :], k[-mask.keys :], v[-mask.keys :]
 
 
 def run(kernel, mask, dout, q, k, v, slopes=None, into=None, sink=None):

@@ -8,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 from attention_cases import assert_match, inputs
-from gpu_cases import SHAPES, random_mask, run, tensors, worst_error
+from gpu_cases import BLOCKS, SHAPES, random_mask, run, tensors, worst_error
 from tiny import CPU, dense_attention
 
 import farspan
 from farspan.errors import UserError
+from farspan.kernels import gpu
 from farspan.kernels.attention import attend
 from farspan.kernels.choose import TOLERANCE, choose, relative_error
 from farspan.kernels.mask import Mask
@@ -57,6 +58,13 @@ def kernel():
 def test_matches_fp64_on_random_shapes(seed, dtype):
     options = {"alibi": seed % 4 == 1, "add": seed % 5 == 2, "sink": 2.0 if seed % 3 == 0 else None}
     assert worst_error(kernel(), random_mask(seed), SHAPES[seed % 6], CPU, dtype, **options) <= TOLERANCE[dtype]
+
+
+@interpreted(*enumerate(BLOCKS))
+def test_a_block_matches_fp64(number, mask):
+    with mock.patch.object(gpu, "SHARE", 32):  # so that the keys are copied
+        error = worst_error(kernel(), mask, (6, 2, 24), CPU, torch.float32, add=number % 2 == 0, sink=2.0)
+    assert error <= TOLERANCE[torch.float32]
 
 
 @interpreted((None, 3, 4, 4), (8, 3, 4, 4), (9, 3, 8, 2), (7, 1, 2, 4), (8, 1, 2, 4), (10, 2, 4, 4))

@@ -38,7 +38,7 @@ def build(monkeypatch):
         tiles = launch.default_tiles(card // 10, dtype, shape[2])
         steps = [launch.forward(tiles, q, k, v, first, slopes, out, lse)]
         steps += launch.backward(tiles, (dout, q, k, v, out, lse), first, ends, slopes, (out, dk, dk), extras)
-        return [getattr(programs, x.name).warmup(*x.arguments, grid=(x.grid,), **x.options) for x in steps]
+        return [getattr(programs, x.name).warmup(*x.arguments, grid=x.grid, **x.options) for x in steps]
 
     return build
 

@@ -4,7 +4,7 @@ A program serves one key head. The GROUP query heads that read it are interleave
 query r // GROUP. A tile of rows then spans few tokens, which wastes little at the edges of a small window.
 
 Query t sees the keys first[t] <= j <= t + earlier, and key j is seen by the queries j - earlier <= t < ends[j].
-Those two arrays stand for the window, the documents and the halo at once.
+Those two arrays stand for the window, the documents and the halo at once. In a block, all the keys are `earlier`.
 
 DIM is the head width and WIDTH the power of two that holds it. Q, K and V are the strides from token to token.
 """
@@ -15,7 +15,7 @@ import triton.language as tl
 LOG2E = tl.constexpr(1.4426950408889634)  # the hardware's exponential is base 2
 
 # Triton would otherwise compile again whenever a length becomes 1 or a multiple of 16.
-program = triton.jit(do_not_specialize=["queries", "earlier"])
+program = triton.jit(do_not_specialize=["queries", "key_count", "earlier"])
 
 
 @triton.jit
@@ -67,14 +67,17 @@ def _query_tile(queries, KV_HEADS, GROUP, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _key_range(first, start, queries, earlier, GROUP, ROWS):
+def _key_range(first, start, queries, key_count, earlier, GROUP, ROWS):
     """The keys that some row of a tile sees, and those that all of its rows see, each as a start and a stop."""
-    top, bottom = start // GROUP, tl.minimum((start + ROWS - 1) // GROUP, queries - 1)
-    return tl.load(first + top), bottom + earlier + 1, tl.load(first + bottom), top + earlier + 1
+    top = start // GROUP
+    bottom = tl.minimum((start + ROWS - 1) // GROUP, queries - 1)
+    high = tl.minimum(bottom + earlier + 1, key_count)
+    all_high = tl.minimum(top + earlier + 1, key_count)
+    return tl.load(first + top), high, tl.load(first + bottom), all_high
 
 
 @triton.jit
-def _scores(q, k, slopes, head, rows, firsts, at, edge, earlier, GROUP, DIM):
+def _scores(q, k, slopes, head, rows, firsts, at, high, edge, earlier, GROUP, DIM):
     """Unscaled, of a tile of rows against the keys from `at`."""
     scores = _dot(q, k.T)
     keys = at + tl.arange(0, k.shape[0])[None, :]
@@ -82,7 +85,8 @@ def _scores(q, k, slopes, head, rows, firsts, at, edge, earlier, GROUP, DIM):
         scores -= _alibi(slopes, head, rows[:, None], keys, earlier, GROUP, DIM)
     # A branch, because separate loops over the edges would each refill the pipeline for a tile or two.
     if edge:
-        visible = (firsts[:, None] <= keys) & (keys <= (rows // GROUP + earlier)[:, None])
+        lasts = tl.minimum(rows // GROUP + earlier, high - 1)
+        visible = (firsts[:, None] <= keys) & (keys <= lasts[:, None])
         scores = tl.where(visible, scores, float("-inf"))
     return scores
 
@@ -90,13 +94,13 @@ def _scores(q, k, slopes, head, rows, firsts, at, edge, earlier, GROUP, DIM):
 # fmt: off
 @program
 def forward(
-    q, k, v, first, slopes, out, lse, queries, earlier,
+    q, k, v, first, slopes, out, lse, queries, key_count, earlier,
     Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
     scale: tl.constexpr = LOG2E * DIM**-0.5
     head, start, rows, places = _query_tile(queries, KV_HEADS, GROUP, ROWS)
-    low, high, all_low, all_high = _key_range(first, start, queries, earlier, GROUP, ROWS)
+    low, high, all_low, all_high = _key_range(first, start, queries, key_count, earlier, GROUP, ROWS)
     firsts = tl.load(first + rows // GROUP)
     q_tile = _load(q, head, start, queries * GROUP, Q, GROUP, ROWS, DIM, WIDTH)
 
@@ -106,7 +110,7 @@ def forward(
     for at in range(low, high, KEYS):
         k_tile = _load(k, head, at, high, K, 1, KEYS, DIM, WIDTH)
         edge = (at < all_low) | (at + KEYS > all_high)
-        scores = _scores(q_tile, k_tile, slopes, head, rows, firsts, at, edge, earlier, GROUP, DIM)
+        scores = _scores(q_tile, k_tile, slopes, head, rows, firsts, at, high, edge, earlier, GROUP, DIM)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
@@ -119,14 +123,14 @@ def forward(
 
 @program
 def backward_q(
-    q, k, v, first, slopes, out, lse, dout, dq, row_lse, row_delta, queries, earlier,
+    q, k, v, first, slopes, out, lse, dout, dq, row_lse, row_delta, queries, key_count, earlier,
     Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
     """Also leaves the base-2 lse and the sum of dout * out of every row, each [G, rows], for backward_kv."""
     scale: tl.constexpr = LOG2E * DIM**-0.5
     head, start, rows, places = _query_tile(queries, KV_HEADS, GROUP, ROWS)
-    low, high, all_low, all_high = _key_range(first, start, queries, earlier, GROUP, ROWS)
+    low, high, all_low, all_high = _key_range(first, start, queries, key_count, earlier, GROUP, ROWS)
     firsts = tl.load(first + rows // GROUP)
     stop = queries * GROUP
     q_tile = _load(q, head, start, stop, Q, GROUP, ROWS, DIM, WIDTH)
@@ -143,7 +147,7 @@ def backward_q(
         k_tile = _load(k, head, at, high, K, 1, KEYS, DIM, WIDTH)
         v_tile = _load(v, head, at, high, V, 1, KEYS, DIM, WIDTH)
         edge = (at < all_low) | (at + KEYS > all_high)
-        scores = _scores(q_tile, k_tile, slopes, head, rows, firsts, at, edge, earlier, GROUP, DIM)
+        scores = _scores(q_tile, k_tile, slopes, head, rows, firsts, at, high, edge, earlier, GROUP, DIM)
         weights = tl.exp2(scores * scale - level[:, None])
         total = _dot(weights * (_dot(dout_tile, v_tile.T) - delta[:, None]), k_tile, total)
 
@@ -152,19 +156,27 @@ def backward_q(
 
 @program
 def backward_kv(
-    q, k, v, ends, slopes, dout, row_lse, row_delta, dk, dv, queries, earlier,
+    q, k, v, ends, slopes, dout, row_lse, row_delta, dk, dv, queries, key_count, earlier,
     Q: tl.constexpr, K: tl.constexpr, V: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ADD: tl.constexpr,
 ):
-    """Scores are [keys, rows] here, so the sum over a group's heads happens inside the products."""
+    """Scores are [keys, rows] here, so the sum over a group's heads happens inside the products.
+
+    The grid's second axis counts copies of dk and dv, each of which takes the sum over its own share of the rows.
+    """
     scale: tl.constexpr = LOG2E * DIM**-0.5
-    head, start = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * KEYS
-    stop = queries + earlier
+    head = tl.program_id(0) % KV_HEADS
+    start = tl.program_id(0) // KV_HEADS * KEYS
+    stop = key_count
     last = tl.minimum(start + KEYS, stop) - 1
     keys = tl.minimum(start + tl.arange(0, KEYS), last)[:, None]
+    copy = tl.program_id(1)
+    share = tl.cdiv(queries * GROUP, tl.num_programs(1) * ROWS) * ROWS
     # The rows that see some key of the tile, and those that see all of them.
-    low, high = tl.maximum(start - earlier, 0) * GROUP // ROWS * ROWS, tl.load(ends + last) * GROUP
-    all_low, all_high = (last - earlier) * GROUP, tl.load(ends + start) * GROUP
+    low = tl.maximum(tl.maximum(start - earlier, 0) * GROUP // ROWS * ROWS, copy * share)
+    high = tl.minimum(tl.load(ends + last) * GROUP, (copy + 1) * share)
+    all_low = (last - earlier) * GROUP
+    all_high = tl.load(ends + start) * GROUP
     row_ends = tl.load(ends + keys) * GROUP
     k_tile = _load(k, head, start, stop, K, 1, KEYS, DIM, WIDTH)
     v_tile = _load(v, head, start, stop, V, 1, KEYS, DIM, WIDTH)
@@ -188,6 +200,8 @@ def backward_kv(
         delta = tl.load(row_delta + rows, rows < high, 0.0)
         dk_total = _dot(weights * (_dot(v_tile, dout_tile.T) - delta[None, :]), q_tile, dk_total)
 
+    dk += copy.to(tl.int64) * key_count * KV_HEADS * DIM
+    dv += copy.to(tl.int64) * key_count * KV_HEADS * DIM
     _store(dk, dk_total * DIM**-0.5, head, start, stop, KV_HEADS, 1, DIM, ADD)
     _store(dv, dv_total, head, start, stop, KV_HEADS, 1, DIM, ADD)
 # fmt: on
