@@ -11,22 +11,23 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from farspan.config.model import ModelConfig
-from farspan.kernels import cpu, flash, record, reference
+from farspan.kernels import ranking, record, reference
 from farspan.kernels.attention import attend
-from farspan.kernels.choose import TOLERANCE, choose, describe, relative_error
-from farspan.kernels.mask import Kernel, Mask
+from farspan.kernels.choose import TOLERANCE, relative_error
+from farspan.kernels.gpu import Workload
+from farspan.kernels.mask import Mask
 from farspan.kernels.triton import launch, spans
 
 Row = dict[str, Any]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-PACKINGS = "one", "packed"
-MARGIN = 1.03  # a smaller lead over flash may be noise
+PACKINGS = "one", "packed", "mixed"  # one document; short ones; one that takes half of the row, then short ones
 TAIL = 128  # tokens checked against the dense reference
 FLEX_BLOCK = 128
 
@@ -58,8 +59,10 @@ class Bench:
         return cls(torch.device("cuda", 0), torch.bfloat16, shape, windows, (8192, 32768, 131072), 512)
 
     def mask(self, length: int, packing: str, window: int | None) -> Mask:
-        cuts = np.random.default_rng(0).integers(0, length, length // self.document * (packing == "packed"))
-        return Mask(tuple(sorted({0, length, *cuts.tolist()})), length, window)
+        # The long document of a mixed row has no round length, as a real one would not.
+        start = {"one": length, "packed": 0, "mixed": length // 2 + 3}[packing]
+        cuts = np.random.default_rng(0).integers(start, length + 1, (length - start) // self.document)
+        return Mask(tuple(sorted({0, start, length, *cuts.tolist()})), length, window)
 
     def inputs(self, length: int) -> list[Tensor]:
         """dout, q, k and v."""
@@ -67,8 +70,13 @@ class Bench:
         sizes = heads, heads, kv_heads, kv_heads
         return [torch.randn(length, size, head_dim, device=self.device, dtype=self.dtype) for size in sizes]
 
-    def key(self, window: int | None) -> str:
-        return record.shape(self.dtype, *self.shape, window)
+    def work(self, window: int | None) -> Workload:
+        return Workload(self.device, self.dtype, *self.shape, window)
+
+    def record(self, window: int | None, **measured: Any) -> None:
+        card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "no card"
+        measured_on = f"{card}, torch {torch.__version__}, triton {triton.__version__}"
+        record.update(self.work(window), measured_on=measured_on, **measured)
 
     def milliseconds(self, work: Callable[[], object]) -> float:
         """On the device, for work that has already run once: the median of three bursts of calls."""
@@ -111,9 +119,10 @@ def sweep(bench: Bench) -> Iterator[Row]:
     """Times each program's tiles at each window, and records the best of those that agree with the first."""
     inputs = bench.inputs(bench.lengths[len(bench.lengths) // 2])
     for window in bench.windows:
-        masks = [bench.mask(len(inputs[0]), packing, window) for packing in PACKINGS]
+        masks = [bench.mask(len(inputs[0]), packing, window) for packing in ("one", "packed")]
         base = launch.best_tiles(inputs[1], inputs[2], window, False)
-        expected, best = [_launches(base, inputs, mask)[1] for mask in masks], dict(base)
+        expected = [_launches(base, inputs, mask)[1] for mask in masks]
+        best = dict(base)
         for name, candidates in CANDIDATES.items():
             candidates = candidates if bench.device.type == "cuda" else candidates[-1:]
             costs = {}
@@ -130,14 +139,15 @@ def sweep(bench: Bench) -> Iterator[Row]:
                     row["failed"] = _failure(error)
                 yield row
             best[name] = min(costs, key=costs.__getitem__, default=base[name])
-        record.add(bench.device, {bench.key(window): {"tiles": best, "beats": []}})
+        bench.record(window, tiles=best)
 
 
 def flex_mask(mask: Mask, device: torch.device) -> BlockMask:
     """From the blocks' corners, since FlexAttention's own builder looks at every pair."""
     first = spans(mask, device)[0]
     starts = torch.arange(0, mask.keys, FLEX_BLOCK, device=device)
-    top, bottom = first[::FLEX_BLOCK, None], first[FLEX_BLOCK - 1 :: FLEX_BLOCK, None]
+    top = first[::FLEX_BLOCK, None]
+    bottom = first[FLEX_BLOCK - 1 :: FLEX_BLOCK, None]
     whole = (bottom <= starts) & (starts < starts[:, None])
     edge = (top < starts + FLEX_BLOCK) & (starts <= starts[:, None]) & ~whole
 
@@ -159,14 +169,8 @@ def _compiled_flex() -> Callable[..., Tensor]:
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
-def _flex(mask: Mask, device: torch.device) -> Attention | None:
-    # On a CPU it has no backward pass.
-    return _heads_first(_compiled_flex(), block_mask=flex_mask(mask, device)) if device.type == "cuda" else None
-
-
-def _cudnn(mask: Mask, device: torch.device) -> Attention | None:
-    if mask.window or len(mask.bounds) > 2:  # torch gives it neither windows nor documents
-        return None
+def _cudnn_sdpa(device: torch.device) -> Attention:
+    """For one document with no window. A rehearsal takes SDPA's plain back end in its place."""
     only = sdpa_kernel(SDPBackend.CUDNN_ATTENTION if device.type == "cuda" else SDPBackend.MATH)
     return _heads_first(only(F.scaled_dot_product_attention), is_causal=True)
 
@@ -193,48 +197,52 @@ def _measure(bench: Bench, attention: Attention, inputs: list[Tensor], mask: Mas
 
 
 def attention(bench: Bench) -> Iterator[Row]:
-    """Ours beside every flash library, recording those that it beats in every case of a window."""
-    ours = choose("triton", bench.device, bench.dtype, *bench.shape, None)
-    rivals: list[Kernel] = [cpu]
-    if bench.device.type == "cuda":
-        unable = flash.obstacle(bench.device, bench.dtype, bench.shape[2], False)
-        rivals = [] if unable else list(flash.candidates(bench.device, bench.shape[2], False))
+    """Times every back end that can do each window, and records them in order of speed, with wrong ones last."""
     for window in bench.windows:
-        beats = {describe(rival) for rival in rivals}
+        work = bench.work(window)
+        names = ranking.candidates("auto", work) if bench.device.type == "cuda" else ["cpu", "triton"]
+        names.sort(key=lambda name: name != "flash-torch")  # the most used goes first, and the others must agree
+        kernels = {name: ranking.build(name) for name in names}
+        costs = dict.fromkeys(names, 0.0)  # milliseconds for each token, summed over the cases
         for length, packing in product(bench.lengths, PACKINGS):
-            inputs, mask = bench.inputs(length), bench.mask(length, packing, window)
-            own = None
-            for kernel in ours, *rivals:
-                row: Row = {"window": window, "length": length, "documents": packing, "kernel": describe(kernel)}
-                try:
-                    measured, results = _measure(bench, partial(attend, kernel, mask=mask), inputs, mask)
-                    row |= measured
-                    if kernel is ours:
-                        own = row, results
-                    elif own:  # the reference checks only the tail, and this every token
-                        row["apart_from_triton"] = max(map(relative_error, own[1], results))
-                except Exception as error:
-                    row["failed"] = _failure(error)
-                if kernel is not ours and not (own and wins(own[0], row, TOLERANCE[bench.dtype])):
-                    beats.discard(row["kernel"])
-                yield row
-        tiles = launch.best_tiles(inputs[1], inputs[2], window, False)
-        record.add(bench.device, {bench.key(window): {"tiles": tiles, "beats": sorted(beats)}})
+            mask = bench.mask(length, packing, window)
+            functions = {name: partial(attend, kernel, mask=mask) for name, kernel in kernels.items()}
+            if window is None and packing == "one":
+                functions["SDPA cuDNN"] = _cudnn_sdpa(bench.device)
+            for row in _side_by_side(bench, functions, mask):
+                if row["kernel"] in costs:
+                    costs[row["kernel"]] += math.inf if "failed" in row else row["ms"] / length
+                yield {"window": window, "length": length, "documents": packing, **row}
+        order = sorted(costs, key=costs.__getitem__)
+        bench.record(window, order=order)
+        yield {"window": window, "auto": order[0]}
 
 
-def wins(ours: Row, rival: Row, tolerance: float) -> bool:
-    right = "failed" not in ours | rival and rival["apart_from_triton"] <= tolerance
-    return right and ours["ms"] * MARGIN < rival["ms"]
+def _side_by_side(bench: Bench, functions: dict[str, Attention], mask: Mask) -> Iterator[Row]:
+    """The reference can check only the tail of a long row, so every token is also held against the first to pass."""
+    inputs = bench.inputs(mask.keys)
+    expected = None
+    for name, function in functions.items():
+        try:
+            row, results = _measure(bench, function, inputs, mask)
+        except Exception as error:
+            yield {"kernel": name, "failed": _failure(error)}
+            continue
+        if expected is not None:
+            row["apart"] = max(map(relative_error, results, expected))
+            if row["apart"] > TOLERANCE[bench.dtype]:
+                row["failed"] = f"off the first kernel by {row['apart']:.1e}"
+        elif "failed" not in row:
+            expected = results
+        yield {"kernel": name, **row}
 
 
 def peers(bench: Bench) -> Iterator[Row]:
-    """The same cases through cuDNN and compiled FlexAttention, which `auto` does not choose between."""
-    for name, build in ("cuDNN", _cudnn), ("FlexAttention", _flex):
-        for length, window, packing in product(bench.lengths, bench.windows, PACKINGS):
-            row: Row = {"window": window, "length": length, "documents": packing, "kernel": name}
-            mask = bench.mask(length, packing, window)
-            try:
-                if function := build(mask, bench.device):
-                    yield row | _measure(bench, function, bench.inputs(length), mask)[0]
-            except Exception as error:
-                yield row | {"failed": _failure(error)}
+    """The same cases through compiled FlexAttention. On a CPU it has no backward pass."""
+    if bench.device.type != "cuda":
+        return
+    for length, window, packing in product(bench.lengths, bench.windows, PACKINGS):
+        mask = bench.mask(length, packing, window)
+        flex = _heads_first(_compiled_flex(), block_mask=flex_mask(mask, bench.device))
+        for row in _side_by_side(bench, {"FlexAttention": flex}, mask):
+            yield {"window": window, "length": length, "documents": packing, **row}

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Tests, tunes and times the GPU path on this machine's first card: offline, in under 8 minutes.
+# Tests, tunes and times the GPU path on this machine, offline, in parts that each end within 9 minutes.
 #
-#   launch/gpu_check.sh [--config RECIPE] [--minutes N] [--cpu] [PART ...]
+#   launch/gpu_check.sh [--config RECIPE] [--data PATH] [--out FOLDER] [--minutes N] [--cpu] [PART ...]
 #
 # It uses $PYTHON, else the checkout's .venv, else python3. See docs/gpu.md.
 set -euo pipefail

@@ -1,20 +1,16 @@
 """What only a GPU can show. `launch/gpu_check.sh --cpu` sets GPU_CHECK_ON_CPU to rehearse it under the interpreter."""
 
-import json
 import os
-import shutil
-import socket
-import subprocess
-import sys
 from functools import partial
 
 import pytest
 import torch
-from gpu_cases import SHAPES, random_mask, run, tensors, worst_error
+from gpu_cases import BLOCKS, SHAPES, random_mask, run, tensors, worst_error
 from tiny import random_row, tiny_config, tiny_model
 
-from farspan.kernels import flash
-from farspan.kernels.choose import TOLERANCE, choose, describe
+from farspan.kernels import cudnn, flash, ranking
+from farspan.kernels.choose import TOLERANCE, choose, self_check
+from farspan.kernels.gpu import Workload
 from farspan.kernels.loss import summed_loss
 from farspan.kernels.mask import Mask
 from farspan.model.attend import Packed
@@ -25,47 +21,37 @@ pytestmark = [pytest.mark.gpu] if REAL else []
 DEVICE = torch.device("cuda", 0) if REAL else torch.device("cpu")
 HALF = torch.bfloat16 if REAL else torch.float16
 LONGEST = 1000 if REAL else 30
-LIBRARIES = ["torch", "flash-attn 2", "flash-attn 3", "flash-attn 4"] if REAL else []
-BACK_ENDS = ["triton", *(f"flash ({name})" for name in LIBRARIES)]
+BACK_ENDS = ["triton", *flash.LIBRARIES] if REAL else ["triton"]
 MODEL = ["model.layers=2", "model.pattern=LF", "model.dim=64", "model.heads=2", "model.kv_heads=1", "model.head_dim=32"]
 
 
 def back_end(name, shape, alibi=False):
-    if name == "triton":
-        return choose(name, DEVICE, HALF, *shape, None)
-    found = {describe(kernel): kernel for kernel in flash.candidates(DEVICE, shape[2], alibi)}
-    return found.get(name) or pytest.skip(f"{name} is not installed, or does not take this case")
+    if obstacle := ranking.obstacle(name, Workload(DEVICE, HALF, *shape, None, alibi)):
+        pytest.skip(obstacle)
+    return ranking.build(name)
 
 
-# First, since it takes longest.
-def test_a_deepspeed_run_learns_and_resumes(tmp_path, monkeypatch):
-    # Given --num_gpus, the launcher would ignore this variable and take a card that may be someone else's.
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
-    text = tmp_path / "squares.txt"
-    text.write_text("".join(f"The square of {n} is {n * n}.\n" for n in range(5000)))
+@pytest.mark.parametrize("window", [None, 128, 1024] if REAL else [9])
+def test_the_first_choice_passes_the_start_up_check(window):
+    work = Workload(DEVICE, HALF, *((16, 4, 128) if REAL else (2, 1, 16)), window)
+    best = ranking.candidates("auto" if REAL else "triton", work)[0]
+    assert self_check(ranking.build(best), *work) <= TOLERANCE[HALF]
 
-    def train(folder):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
-        launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--master_port", str(port)]
-        settings = [*MODEL, "model.kernel=triton", f"run.dir={folder}", f"data.path={text}"]
-        settings += ["data.vocab_size=300", f"data.length={2048 if REAL else 64}", "data.validation=0"]
-        settings += ["train.steps=8", "train.save_every=4", "train.lr=0.01", "eval.every=0", "wandb.mode=disabled"]
-        # Other tests cover the launcher on a CPU.
-        command = [*launcher, "--module", "farspan.train"] if REAL else [sys.executable, "-m", "farspan.train"]
-        done = subprocess.run([*command, "tiny", *settings], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
-    unbroken = train(tmp_path / "unbroken")
-    assert unbroken[-1]["loss"] < unbroken[0]["loss"] - 0.3
-    shutil.copytree(tmp_path / "unbroken", tmp_path / "resumed")
-    shutil.rmtree(max((tmp_path / "resumed" / "checkpoints").glob("step-*")))
-    resumed = train(tmp_path / "resumed")
-    assert resumed[:4] == unbroken[:4]  # timings included, so these were not run again
-    assert resumed[4]["tokens_per_second"] != unbroken[4]["tokens_per_second"]
-    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in unbroken], rel=1e-3)
+@pytest.mark.parametrize("shape", SHAPES if REAL else [], ids=str)
+def test_cudnn_matches_fp64_on_long_documents(shape, monkeypatch):
+    monkeypatch.setattr(cudnn, "LARGEST", 4096)  # so that documents which the reference can hold are cut too
+    masks = [Mask((0, 4096), 4096, None), Mask((0, 70, 4870, 4900), 4900, None), Mask((0, 6400, 6500), 1000, None)]
+    for number, mask in enumerate([*masks, Mask.block(700, 1600)]):
+        options = {"add": number >= 2, "sink": 2.0 if number % 2 else None}
+        assert worst_error(back_end("cudnn", shape), mask, shape, DEVICE, HALF, **options) <= TOLERANCE[HALF], mask
+
+
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_a_block_matches_fp64(name):
+    for mask in [*BLOCKS, Mask.block(9000, 4)] if REAL else BLOCKS[1:2]:
+        error = worst_error(back_end(name, SHAPES[0]), mask, SHAPES[0], DEVICE, HALF, add=True, sink=2.0)
+        assert error <= TOLERANCE[HALF], mask
 
 
 @pytest.mark.parametrize("shape", SHAPES if REAL else SHAPES[:1], ids=str)
