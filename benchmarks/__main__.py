@@ -19,10 +19,10 @@ def product_rates() -> dict:
     import torch
 
     from benchmarks.attention import fastest
-    from farspan.kernels.linear import product
+    from farspan.kernels.ops import linear
 
     a = torch.randn(2048, 2048)
-    ours, plain = (2 * 2048**3 / fastest(f, 8) / 1e9 for f in (lambda: product(a, a), lambda: a @ a.T))
+    ours, plain = (2 * 2048**3 / fastest(f, 8) / 1e9 for f in (lambda: linear(a, a), lambda: a @ a.T))
     return row("fp32 matrix product", "GFLOP/s", ours, plain, "torch.mm")
 
 

@@ -42,7 +42,7 @@ def variants(run: Path) -> dict[str, list[str]]:
 
 def measure(words: list[str], texts: list[str]) -> dict[str, Any]:
     model, tokenizer = load(*words, "train.precision=bf16"), Tokenizer.load(words[0])
-    score = Scorer(model, model.embed.device)
+    score = Scorer(model, model.device)
     middles = [text[len(text) // 2 :][: 8 * PASSAGES * LENGTH] for text in texts]
     passages = (x for text in middles for x in list(perplexity.passages([text], tokenizer, LENGTH))[:PASSAGES])
     losses = perplexity.evaluate(score, passages)

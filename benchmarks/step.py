@@ -18,6 +18,7 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 MARK = "RESULT "
 
@@ -71,21 +72,20 @@ def token_file(text: str) -> str:
 
 
 def farspan_step(config: Any, documents: list[Any], ulysses: bool) -> Any:
-    from dataclasses import replace
 
     from farspan.batch import Batch
     from farspan.model import weights
     from farspan.train.engine import Engine
     from farspan.train.step import accumulate, fetch
 
+    if ulysses:
+        from benchmarks.ulysses import Ulysses
+
+        mock.patch("farspan.train.step.row_attention", Ulysses).start()
     engine = Engine(config, weights.fresh(config.model, 0))
 
     def step() -> tuple[float, int]:
         work = fetch(engine, lambda _: Batch.pack(documents), range(config.train.rows))
-        if ulysses:
-            from benchmarks.ulysses import Ulysses
-
-            work = replace(work, passes=[(piece, Ulysses(attend)) for piece, attend in work.passes])
         loss = accumulate(engine, work)
         engine.step(config.train.lr)
         return loss.item(), work.traffic.bytes_sent

@@ -29,7 +29,7 @@ from farspan.eval import perplexity, retrieval
 from farspan.eval.scoring import Scorer
 from farspan.eval.tasks import Suite
 from farspan.kernels.loss import summed_loss
-from farspan.model.attend import Packed
+from farspan.model.attend import WholeRow
 from farspan.model.decoder import Decoder
 from farspan.model.load import load
 from farspan.plan.compute import cache_values
@@ -67,12 +67,14 @@ def held_out(config: Config, tokenizer: Tokenizer, length: int) -> list[Batch]:
 
 def speed(model: Decoder, length: int) -> float:
     """Tokens per CPU-second, forward and backward, so that other work on the machine does not count."""
-    row = Batch.pack(list(np.random.default_rng(0).integers(len(model.embed), size=(max(1, 4096 // length), length))))
+    row = Batch.pack(
+        list(np.random.default_rng(0).integers(model.embed.num_embeddings, size=(max(1, 4096 // length), length)))
+    )
     model.requires_grad_()
     seconds = []
     for _ in range(3):
         start = time.process_time()
-        model(row, Packed(row.bounds), partial(summed_loss, targets=row.targets)).backward()
+        model(row, WholeRow(row.bounds), partial(summed_loss, targets=row.targets)).backward()
         seconds.append(time.process_time() - start)
     return len(row) / min(seconds)
 

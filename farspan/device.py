@@ -1,13 +1,13 @@
 """Which device a process computes on, and in which precision."""
 
 import os
-from functools import cache
 from pathlib import Path
 
 import torch
 
-from farspan import console, launcher, process
+from farspan import console, launcher
 from farspan.errors import UserError, require
+from farspan.kernels import cpu
 
 DEVICE_FILES = Path("/dev")  # NVIDIA's driver makes nvidia0, nvidia1, ... there
 ON_PURPOSE = f'To use the CPU on purpose, set {launcher.CARDS}=""'
@@ -19,7 +19,7 @@ def default_device() -> torch.device:
         require_cards(max(launcher.local_size(), launcher.local_rank() + 1))
         return torch.device("cuda", launcher.local_rank())
     _check_no_card_is_missed()
-    _tune_cpu()
+    cpu.tune()
     return torch.device("cpu")
 
 
@@ -47,13 +47,6 @@ def _check_no_card_is_missed() -> None:
             f"this machine has a GPU, but torch, built for CUDA {torch.version.cuda}, cannot use it: {error}\n"
             f"Update the driver, or install a torch built for the CUDA version that nvidia-smi shows. {ON_PURPOSE}"
         ) from None
-
-
-@cache
-def _tune_cpu() -> None:
-    if "OMP_NUM_THREADS" not in os.environ:  # ranks that each took all cores would spin against one another
-        torch.set_num_threads(max(1, torch.get_num_threads() // launcher.local_size()))
-    process.keep_freed_memory()
 
 
 def dtype_of(precision: str, device: torch.device) -> torch.dtype:

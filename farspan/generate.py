@@ -19,9 +19,11 @@ from farspan.config.limits import MAX_LENGTH
 from farspan.data.companions import listed
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
-from farspan.kernels.linear import linear
-from farspan.model.attend import Rule, earlier_keys
-from farspan.model.cache import Cache, chunk_tokens
+from farspan.kernels.gpu import sdpa_without_cudnn
+from farspan.kernels.ops import linear
+from farspan.kernels.sizes import chunks, inference_chunk
+from farspan.model.attend import AttentionSpec, earlier_keys
+from farspan.model.cache import Cache
 from farspan.model.decoder import Block, Decoder
 
 
@@ -38,61 +40,66 @@ class Rolling:
         self.shortest, self.longest = min(positions), max(positions)
         self._plans: dict[tuple[int | None, int], tuple[Tensor, int, Tensor | None]] = {}
 
-    def adopt(self, row: int, cache: Cache, rule: Rule) -> None:
+    def adopt(self, row: int, cache: Cache, spec: AttentionSpec) -> None:
         """Take one sequence's keys for one layer out of the cache of its prompt."""
-        if cache.start:
-            kept = (cache.past if rule.window else cache.whole).pop(rule.layer)
-            ranges = earlier_keys(cache.bounds, cache.start, rule)
-            tokens = torch.cat([torch.arange(span.start, span.stop, device=self.device) for span in ranges])
-            self._storage(kept, rule)[row][:, self._slot(tokens, rule)] = kept[: len(tokens)].transpose(0, 1)
+        end = cache.chunk.stop
+        pieces = cache.keys_before(end, spec)
+        if not pieces:
+            return
+        keys, values = torch.cat(pieces, 1)
+        cache.forget(spec.layer)
+        ranges = earlier_keys(cache.bounds, end, spec)
+        tokens = torch.cat([torch.arange(span.start, span.stop, device=self.device) for span in ranges])
+        kept = torch.cat([keys, values], 1)
+        self._storage(kept, spec)[row][:, self._slot(tokens, spec)] = kept.transpose(0, 1)
 
     def advance(self) -> None:
         self.positions, self.shortest, self.longest = self.positions + 1, self.shortest + 1, self.longest + 1
         self._plans.clear()
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        own, kind, groups = torch.cat([k, v], 1), (rule.window, rule.sink_tokens), k.shape[1]
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        own, kind, groups = torch.cat([k, v], 1), (spec.window, spec.sink_tokens), k.shape[1]
         if kind not in self._plans:
-            self._plans[kind] = self._plan(rule, q.dtype)
+            self._plans[kind] = self._plan(spec, q.dtype)
         slot, filled, bias = self._plans[kind]
-        storage = self._storage(own, rule)
+        storage = self._storage(own, spec)
         storage[self.rows, :, slot] = own
-        if rule.sink_logits is not None:
+        if spec.sink_logits is not None:
             bias = (q.new_zeros(filled) if bias is None else bias).expand(len(q), q.shape[1], filled).clone()
-            bias[..., 0] = rule.sink_logits
+            bias[..., 0] = spec.sink_logits
         if bias is not None:
             bias = bias.unflatten(1, (min(groups, bias.shape[1]), -1))
         keys, values = storage[:, :, :filled].chunk(2, 1)
         # The heads of a group stand as its queries, so that each key is read once.
         return F.scaled_dot_product_attention(q.unflatten(1, (groups, -1)), keys, values, bias).flatten(1, 2)
 
-    def _size(self, tokens: int, rule: Rule) -> int:
+    def _size(self, tokens: int, spec: AttentionSpec) -> int:
         """The slots that so many tokens fill. A learned sink has the first, with a zero key and value."""
-        return (rule.sink_logits is not None) + min(tokens, rule.sink_tokens + (rule.window or tokens))
+        return (spec.sink_logits is not None) + min(tokens, spec.sink_tokens + (spec.window or tokens))
 
-    def _slot(self, tokens: Tensor, rule: Rule) -> Tensor:
-        ring = rule.sink_tokens + (tokens - rule.sink_tokens) % (rule.window or self.room)
-        return self._size(0, rule) + torch.minimum(tokens, ring)
+    def _slot(self, tokens: Tensor, spec: AttentionSpec) -> Tensor:
+        ring = spec.sink_tokens + (tokens - spec.sink_tokens) % (spec.window or self.room)
+        return self._size(0, spec) + torch.minimum(tokens, ring)
 
-    def _storage(self, like: Tensor, rule: Rule) -> Tensor:
-        if rule.layer not in self.slots:
-            storage = like.new_empty(len(self.rows), like.shape[1], self._size(self.room, rule), like.shape[2])
+    def _storage(self, like: Tensor, spec: AttentionSpec) -> Tensor:
+        if spec.layer not in self.slots:
+            storage = like.new_empty(len(self.rows), like.shape[1], self._size(self.room, spec), like.shape[2])
             # A masked slot is still multiplied, so it must not hold a NaN.
             storage[:, :, : None if self.shortest < self.longest else 1] = 0
-            self.slots[rule.layer] = storage
-        return self.slots[rule.layer]
+            self.slots[spec.layer] = storage
+        return self.slots[spec.layer]
 
-    def _plan(self, rule: Rule, dtype: torch.dtype) -> tuple[Tensor, int, Tensor | None]:
+    def _plan(self, spec: AttentionSpec, dtype: torch.dtype) -> tuple[Tensor, int, Tensor | None]:
         """This step's slots [B], how many are in use, and the bias [B, 1 or H, slots] if the scores need one."""
-        slot, filled = self._slot(self.positions, rule), self._size(self.longest + 1, rule)
-        if rule.slopes is None and self._size(self.shortest + 1, rule) == filled:
+        slot, filled = self._slot(self.positions, spec), self._size(self.longest + 1, spec)
+        if spec.slopes is None and self._size(self.shortest + 1, spec) == filled:
             return slot, filled, None
-        first_token = torch.arange(filled, device=self.device) - self._size(0, rule)  # that each slot held
+        first_token = torch.arange(filled, device=self.device) - self._size(0, spec)  # that each slot held
         age = self.positions[:, None, None] - first_token
         bias = torch.zeros_like(age, dtype=dtype)
-        if rule.slopes is not None:
-            wrapped = age.where(first_token < rule.sink_tokens, age % (rule.window or self.room))
-            bias = (-rule.slopes[:, None] * wrapped).to(dtype)
+        if spec.slopes is not None:
+            wrapped = age.where(first_token < spec.sink_tokens, age % (spec.window or self.room))
+            bias = (-spec.slopes[:, None] * wrapped).to(dtype)
         return slot, filled, bias.masked_fill(age < 0, -torch.inf)
 
 
@@ -106,7 +113,7 @@ class Continuation:
     def __init__(self, model: Decoder, prompts: Sequence[ArrayLike], max_tokens: int) -> None:
         rows = [Batch.pack([prompt]) for prompt in prompts if np.size(prompt)]
         require(0 < len(rows) == len(prompts), "a prompt is empty; give each at least one token")
-        room, device = max(map(len, rows)) + max_tokens, model.embed.device
+        room, device = max(map(len, rows)) + max_tokens, model.device
         require(max_tokens >= 1 and room <= MAX_LENGTH, f"max_tokens must be at least 1, and {MAX_LENGTH:,} in all")
         self.model, self.left = model, max_tokens
         self.cache = Rolling([len(row) - 1 for row in rows], room, device)
@@ -114,18 +121,20 @@ class Continuation:
         self.extents = self.cache.positions + 1 + max_tokens
         self.bounds = (0, *accumulate(len(row) + max_tokens for row in rows))
         for index, row in enumerate(rows):
-            known = 0 <= row.tokens.min() <= row.tokens.max() < len(model.embed)
-            require(known, f"token ids must be from 0 to {len(model.embed) - 1}; use the model's own tokenizer")
+            known = 0 <= row.tokens.min() <= row.tokens.max() < model.embed.num_embeddings
+            require(
+                known, f"token ids must be from 0 to {model.embed.num_embeddings - 1}; use the model's own tokenizer"
+            )
             row.extents.add_(max_tokens)
-            cache, size = Cache(row.bounds), chunk_tokens(device)
-            for start in range(0, len(row) - 1, size):  # only the last token needs an output, and `step` gives it
-                piece = row.piece(start, min(start + size, len(row) - 1))
-                model(piece.to(device), cache, None)
-                cache.advance(len(piece))
+            cache = Cache(row.bounds)
+            # Only the last token needs an output, and `step` gives it.
+            for cache.chunk in chunks(range(len(row) - 1), inference_chunk(device.type == "cuda")):
+                model(row.piece(cache.chunk.start, cache.chunk.stop).to(device), cache, None)
             for block in model.blocks:
-                self.cache.adopt(index, cache, cast(Block, block).rule(device, model.embed.dtype))
+                self.cache.adopt(index, cache, cast(Block, block).attention.spec(device, model.dtype))
 
     @torch.inference_mode()
+    @sdpa_without_cudnn()
     def step(self, tokens: Tensor) -> Tensor:
         """The logits [B, vocabulary] after `tokens` [B]. The first call takes `last`, the prompts' last tokens."""
         assert self.left > 0, "the cache has room for max_tokens steps"

@@ -18,7 +18,7 @@ import xxhash
 
 from farspan.errors import UserError, require
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 

@@ -15,13 +15,12 @@ def either_library(request, monkeypatch):
     """Each kind of CPU takes its own way to multiply, and both must be right on any."""
     import torch
 
-    from farspan.kernels import cpu, linear
+    from farspan.kernels.cpu import tuning
 
     if request.param == "oneDNN" and not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    for module in (cpu, linear):
-        monkeypatch.setattr(module, "ONEDNN", request.param == "oneDNN")
-        monkeypatch.setattr(module, "WIDEN", request.param == "torch")
+    monkeypatch.setattr(tuning, "ONEDNN", request.param == "oneDNN")
+    monkeypatch.setattr(tuning, "WIDEN", request.param == "torch")
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from farspan.cli.generate import Text
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError
 from farspan.generate import Continuation, Sampling, generate
-from farspan.kernels.linear import linear
+from farspan.kernels.ops import linear
 from farspan.model.cache import Cache
 
 VARIANTS = [
@@ -36,15 +37,15 @@ VARIANTS = [
 def frozen(settings):
     decoder = tiny_model(*settings.split()).requires_grad_(False)
     for block in decoder.blocks:
-        if block.sinks is not None:
-            block.sinks.normal_(generator=torch.Generator().manual_seed(block.index))
+        if block.attention.sinks is not None:
+            block.attention.sinks.normal_(generator=torch.Generator().manual_seed(block.attention.index))
     return decoder
 
 
 @pytest.mark.parametrize("settings", VARIANTS)
 @pytest.mark.parametrize("lengths", [[6], [1], [29, 29], [1, 2, 9, 37]])
 def test_cached_logits_equal_rescoring_after_the_cache_wraps(settings, lengths, monkeypatch):
-    monkeypatch.setattr(generation, "chunk_tokens", lambda device: 11)
+    monkeypatch.setattr(generation, "inference_chunk", lambda device: 11)
     decoder, new = frozen(settings), 30
     documents = [random_tokens(length + new, seed) for seed, length in enumerate(lengths)]
     sequences = Continuation(decoder, [document[:-new] for document in documents], new)
@@ -57,10 +58,11 @@ def test_cached_logits_equal_rescoring_after_the_cache_wraps(settings, lengths, 
 def test_prefill_chunks_of_any_size_equal_one_pass():
     decoder, row = frozen("model.window=16"), Batch.pack([random_tokens(64)])
     cache, logits = Cache(row.bounds), []
-    for size in (14, 1, 1, 1, 1, 20, 26):
-        logits.append(decoder(row.piece(cache.start, cache.start + size), cache, linear))
-        cache.advance(size)
-        assert len(cache.past[0]) == min(cache.start, 15) * (cache.start < len(row))
+    for start, stop in pairwise([0, 14, 15, 16, 17, 18, 38, 64]):
+        cache.chunk = range(start, stop)
+        logits.append(decoder(row.piece(start, stop), cache, linear))
+        kept = sum(len(segment.tokens) for segment in cache._segments[0])
+        assert min(stop, 15) * (stop < len(row)) <= kept <= 2 * 15
     assert_close(torch.cat(logits), decoder.logits(row.tokens), atol=1e-4, rtol=0)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from farspan import console, process
+from farspan import console
 from farspan.cli import shared
 
 
@@ -30,7 +30,6 @@ def export(model: str, folder: Path, overrides: tuple[str, ...], as_json: bool) 
     else:
         console.warn(f"{model} has no tokenizer.json, so the export has none; set data.tokenizer to add one")
 
-    process.keep_freed_memory()
     from farspan.export import export
 
     report = export(config, folder, tokenizer)

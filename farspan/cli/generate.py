@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from farspan import process
 from farspan.cli import shared
 from farspan.errors import UserError, require
 
@@ -95,7 +94,6 @@ def generate(
     tokenizer = tokenizer_of(config)
     prompts = [tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos] for text in prompt_texts]
 
-    process.keep_freed_memory()
     from farspan.generate import Sampling, stream
     from farspan.model.load import from_config
 

@@ -41,7 +41,7 @@ def layers(
     shape, tokenizer = config.model, tokenizer_of(config)
     require(budget < shape.layers, f"--budget {budget} leaves all {shape.layers} layers full; use a smaller one")
     require(
-        shape.positions.local == shape.positions.full,
+        shape.positions.pattern or shape.positions.local == shape.positions.full,
         f"{model} has positions `{shape.positions.local}` on local layers and `{shape.positions.full}` on full ones, "
         "so a layer cannot change sides; keep its pattern and set model.window alone",
     )

@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from itertools import cycle, islice
 from typing import Any, Literal
 
 from farspan.config.limits import MAX_LAYERS, MAX_SINK_TOKENS, MAX_VOCABULARY, within
-from farspan.errors import UserError, require
+from farspan.errors import require
 
 KernelName = Literal[
     "auto", "flash", "flash4", "flash3", "flash2", "flash-torch", "cudnn", "triton", "cpu", "reference"
@@ -21,6 +23,10 @@ ROPE_KEYS = {
     "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
 }
 SCALING_KEYS = {key for keys in ROPE_KEYS.values() for key in keys}
+SHAPE_KEYS = [
+    *("layers", "dim", "heads", "kv_heads", "head_dim", "mlp_dim", "vocab_size", "tie_embeddings"),
+    *("activation", "norms", "qk_norm", "qk_norm_over", "qkv_bias", "out_bias", "learned_sinks"),
+]
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,8 @@ class RopeConfig:
     attention_factor: float | None = None  # yarn: the scale of cos and sin; null is 1 + 0.1 ln(factor)
     low_freq_factor: float = 1.0  # llama3: as beta_slow
     high_freq_factor: float = 4.0  # llama3: as beta_fast
-    local: dict[str, Any] = field(default_factory=dict)  # any of the keys above, for local layers alone
-    full: dict[str, Any] = field(default_factory=dict)  # the same for full layers
+    local: dict[str, Any] = field(default_factory=dict, hash=False)  # any of the keys above, for local layers alone
+    full: dict[str, Any] = field(default_factory=dict, hash=False)  # the same for full layers
 
     def of(self, kind: str) -> "RopeConfig":
         """The settings in force on layers of one kind, "L" or "F"."""
@@ -46,8 +52,10 @@ class RopeConfig:
     @property
     def scaled(self) -> dict[str, Any]:
         """The scaling, and the values that it reads."""
-        keys = ROPE_KEYS[self.scaling] + ["original_length"] * (self.scaling not in ("none", "linear"))
-        return {key: getattr(self, key) for key in ["scaling", *keys]}
+        keys = ["scaling", *ROPE_KEYS[self.scaling]]
+        if self.scaling not in ("none", "linear"):
+            keys.append("original_length")
+        return {key: getattr(self, key) for key in keys}
 
     def check(self, key: str) -> None:
         within(key, self, ["theta"], 1.001)
@@ -71,16 +79,21 @@ class PositionsConfig:
     local: Scheme = "rope"  # how local layers know where a key is
     full: Scheme = "rope"  # the same for full layers
     scale_length: int | None = None  # n: layers with `none` scale a query at position p by max(1, log(p + 1) / log n)
+    pattern: str | None = None  # which layers take the `local` positions and RoPE; null follows model.pattern
 
 
 @dataclass(frozen=True)
 class Layer:
     """What the model's settings come to for one layer."""
 
-    kind: str  # "L" or "F"
     window: int | None  # None on a full layer
     sink_tokens: int
     positions: Scheme
+    rope: RopeConfig | None  # with only the keys that its scaling reads; None unless `positions` is rope
+
+    @property
+    def kind(self) -> str:
+        return "F" if self.window is None else "L"
 
 
 @dataclass(frozen=True)
@@ -91,11 +104,19 @@ class ModelConfig:
     heads: int = 4  # query heads
     kv_heads: int = 2  # key and value heads; must divide heads
     head_dim: int = 64  # width of each head
-    mlp_dim: int = 768  # hidden width of the SwiGLU
+    mlp_dim: int = 768  # hidden width of the MLP
+    activation: Literal["swiglu", "geglu"] = "swiglu"  # of the MLP's gate: SiLU, or GELU in its tanh form
     vocab_size: int | None = None  # rows of the embedding; null takes the tokenizer's size
     tie_embeddings: bool = True  # the output head is the embedding
-    qk_norm: bool = False  # RMSNorm on each head's query and key
+    norms: Literal["pre", "post", "both"] = "pre"  # RMSNorm on the input of attention and the MLP, or on their output
+    qk_norm: bool = False  # RMSNorm on queries and keys
+    qk_norm_over: Literal["head", "all"] = "head"  # each head apart, or all heads at once
     qkv_bias: bool = False  # biases on the query, key and value projections
+    out_bias: bool = False  # a bias on attention's output projection
+    embedding_scale: float = 1.0  # multiplies the embeddings
+    attention_scale: float | None = None  # multiplies attention's scores; null is 1 / sqrt(head_dim)
+    residual_scale: float = 1.0  # multiplies what attention and the MLP add to the residual stream
+    logit_scale: float = 1.0  # multiplies the logits
     norm_eps: float = 1e-5  # of RMSNorm
     init_std: float = 0.02  # of new weights
     pattern: str = "LLLF"  # L local, F full, repeated over the layers
@@ -106,24 +127,40 @@ class ModelConfig:
     rope: RopeConfig = field(default_factory=RopeConfig)
     positions: PositionsConfig = field(default_factory=PositionsConfig)
 
-    @property
+    @cached_property
     def schedule(self) -> list[Layer]:
         """
         >>> [layer.window for layer in ModelConfig(layers=3, pattern="LF", window=8).schedule]
         [8, None, 8]
         """
         windows = [self.window] * self.layers if isinstance(self.window, int) else self.window
-        return [
-            Layer("L", window, self.sink_tokens, self.positions.local)
-            if self.pattern[index % len(self.pattern)] == "L"
-            else Layer("F", None, 0, self.positions.full)
-            for index, window in enumerate(windows)
-        ]
+        ropes = self.ropes
+        layers = []
+        for window, kind, position_kind in zip(windows, self._repeated(self.pattern), self.position_kinds, strict=True):
+            positions, rope = self._scheme(position_kind), ropes.get(position_kind)
+            if kind == "L":
+                layers.append(Layer(window, self.sink_tokens, positions, rope))
+            else:
+                layers.append(Layer(None, 0, positions, rope))
+        return layers
+
+    @property
+    def position_kinds(self) -> str:
+        """For each layer, "L" if it takes the `local` positions and RoPE, or "F" if the `full` ones."""
+        return self._repeated(self.positions.pattern or self.pattern)
 
     @property
     def ropes(self) -> dict[str, RopeConfig]:
-        """For each kind of layer that is present and uses RoPE."""
-        return {layer.kind: self.rope.of(layer.kind) for layer in self.schedule if layer.positions == "rope"}
+        """For each of the `position_kinds` that uses RoPE."""
+        kinds = [kind for kind in dict.fromkeys(self.position_kinds) if self._scheme(kind) == "rope"]
+        ropes = {kind: self.rope.of(kind) for kind in kinds}
+        return {kind: RopeConfig(rope.theta, **rope.scaled) for kind, rope in ropes.items()}
+
+    def _repeated(self, pattern: str) -> str:
+        return "".join(islice(cycle(pattern), self.layers))
+
+    def _scheme(self, kind: str) -> Scheme:
+        return self.positions.local if kind == "L" else self.positions.full
 
     @property
     def receptive_field(self) -> int | None:
@@ -134,8 +171,7 @@ class ModelConfig:
     @property
     def shape(self) -> dict[str, Any]:
         """The settings that decide which weights exist and how they are read. No run can change them."""
-        names = "layers dim heads kv_heads head_dim mlp_dim vocab_size tie_embeddings qk_norm qkv_bias learned_sinks"
-        return {name: getattr(self, name) for name in names.split()}
+        return {name: getattr(self, name) for name in SHAPE_KEYS}
 
     def check(self) -> None:
         within("model", self, ["dim", "heads", "kv_heads", "head_dim", "mlp_dim"], 1)
@@ -143,6 +179,7 @@ class ModelConfig:
         within("model", self, ["vocab_size"], 1, MAX_VOCABULARY)
         within("model", self, ["sink_tokens"], 0, MAX_SINK_TOKENS)
         within("model", self, ["norm_eps", "init_std"], 1e-12, 1)
+        within("model", self, ["embedding_scale", "attention_scale", "residual_scale", "logit_scale"], 1e-6, 1e6)
         within("model.positions", self.positions, ["scale_length"], 2)
         divisors = [n for n in range(1, min(self.heads, 1024) + 1) if self.heads % n == 0]
         require(
@@ -151,24 +188,51 @@ class ModelConfig:
         )
         require(self.head_dim % 2 == 0, f"model.head_dim={self.head_dim} is odd, and RoPE turns pairs; use an even one")
         require(
-            re.fullmatch("[LF]+", self.pattern),
-            f"model.pattern={self.pattern} must be the letters L (local) and F (full): for 3:1 write LLLF",
+            self.qk_norm or self.qk_norm_over == "head",
+            "model.qk_norm_over has no effect without QK-norm; set model.qk_norm=true",
         )
-        windows = [self.window] * self.layers if isinstance(self.window, int) else self.window
-        require(len(windows) == self.layers, f"model.window lists {len(windows)} windows; give all {self.layers}")
-        # Only a list has entries for full layers, and those are ignored.
-        sizes = windows if isinstance(self.window, int) else [x.window for x in self.schedule if x.window is not None]
-        fits = min(sizes, default=1) >= 1
-        require(fits, f"model.window={self.window} must be at least 1; for no window use model.pattern=F")
+        self._check_windows()
+        self._check_positions()
+
+    def _check_windows(self) -> None:
+        _check_pattern("model.pattern", self.pattern)
+        if isinstance(self.window, int):
+            windows = [self.window]
+        else:
+            count = len(self.window)
+            require(count == self.layers, f"model.window lists {count} windows; give all {self.layers}")
+            kinds = self._repeated(self.pattern)
+            windows = [window for window, kind in zip(self.window, kinds, strict=True) if kind == "L"]
+        require(
+            min(windows, default=1) >= 1,
+            f"model.window={self.window} must be at least 1; for no window use model.pattern=F",
+        )
+
+    def _check_positions(self) -> None:
+        if self.positions.pattern is not None:
+            _check_pattern("model.positions.pattern", self.positions.pattern)
         require(
             self.positions.scale_length is None or "none" in (self.positions.local, self.positions.full),
             "model.positions.scale_length acts only on layers with positions `none`; set model.positions.full=none",
         )
         for kind, name in SECTIONS.items():
-            key = f"model.rope.{name}" if getattr(self.rope, name) else "model.rope"
-            self.rope.of(kind).check(key)
-        for name in set(self.rope.of("L").unused()) & set(self.rope.of("F").unused()):
-            raise UserError(f"model.rope.{name} has no effect with this model.rope.scaling; set one that reads it")
+            self.rope.of(kind).check(f"model.rope.{name}" if getattr(self.rope, name) else "model.rope")
+        unused = {kind: self.rope.of(kind).unused() for kind in SECTIONS}
+        for key in unused["L"]:
+            require(
+                key not in unused["F"],
+                f"model.rope.{key} has no effect with this model.rope.scaling; set one that reads it",
+            )
         for kind, name in SECTIONS.items():
-            for key in set(self.rope.of(kind).unused()) & set(getattr(self.rope, name)):
-                raise UserError(f"model.rope.{name}.{key} has no effect with that scaling; set one that reads it")
+            for key in unused[kind]:
+                require(
+                    key not in getattr(self.rope, name),
+                    f"model.rope.{name}.{key} has no effect with that scaling; set one that reads it",
+                )
+
+
+def _check_pattern(key: str, pattern: str) -> None:
+    require(
+        re.fullmatch("[LF]+", pattern),
+        f"{key}={pattern} must be the letters L (local) and F (full): for 3:1 write LLLF",
+    )

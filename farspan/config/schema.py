@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from farspan.config.data import DataConfig
 from farspan.config.limits import MAX_LENGTH, within
+from farspan.config.lora import LoraConfig
 from farspan.config.model import ModelConfig
 from farspan.errors import require
 
@@ -43,7 +44,7 @@ class TrainConfig:
     steps: int = 1000  # optimizer steps; with stages, in each stage
     epochs: float | None = None  # passes over the data, in place of steps
     rows: int = 1  # rows per optimizer step over all ranks
-    micro_rows: int | None = None  # rows per forward pass; null is as many as make 4,096 tokens, and at least one
+    micro_rows: int | None = None  # rows per forward pass; null is as many as suit the device, and at least one
     lr: float = 3e-4  # peak learning rate of AdamW
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after the warm-up; wsd holds, then decays linearly
     warmup: float = 0.05  # below 1, a share of the steps; else a number of steps
@@ -55,6 +56,7 @@ class TrainConfig:
     clip: float = 1.0  # largest gradient norm; 0 for no clipping
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 on a GPU and fp32 on a CPU
     recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
+    lora: LoraConfig = field(default_factory=LoraConfig)
     compile: bool | None = None  # torch.compile the layers, but for attention, and the loss; null is on for GPUs only
     chunk: int | None = None  # tokens; train each row chunk by chunk, in bounded memory
     distill: float = 0.0  # share of the loss that is the divergence from the unchanged model.pretrained
@@ -86,6 +88,7 @@ class ParallelConfig:
     sp: int = 1  # ranks that share each row
     zero: int = 1  # ZeRO stage: 1 shards the optimizer, 2 also the gradients, 3 also the weights
     offload: bool = False  # keep the optimizer in host memory
+    offload_keys: str | None = None  # with train.chunk: keep earlier keys in `host` memory, or in this folder
 
     def check(self) -> None:
         within("parallel", self, ["sp"], 1)
@@ -125,18 +128,14 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
-    @property
-    def micro_rows(self) -> int:
-        return self.train.micro_rows or max(1, 4096 // self.data.length)
-
     def check(self) -> None:
-        for section in (self.run, self.model, self.data, self.train, self.parallel, self.eval):
+        for section in (self.run, self.model, self.data, self.train, self.train.lora, self.parallel, self.eval):
             section.check()
         sp, train = self.parallel.sp, self.train
         require(sp <= self.data.length, f"parallel.sp={sp} is more than data.length={self.data.length}; lower it")
         require(
-            sp == 1 or train.chunk is None,
-            f"train.chunk={train.chunk} runs a row on one rank and parallel.sp={sp} on several; set only one of them",
+            sp <= (train.chunk or sp),
+            f"train.chunk={train.chunk} is too short to share among parallel.sp={sp} ranks; raise it",
         )
         for weights in (entry["weights"] for entry in train.earlier if "weights" in entry):
             fits = isinstance(weights, list) and len(weights) == len(self.data.mixture)
@@ -145,4 +144,5 @@ class Config:
                 f"train.earlier has the weights {weights}, which do not fit data.path; set train.earlier=[]",
             )
         require(self.model.pretrained or not train.distill, "train.distill needs model.pretrained as its teacher")
-        require(not (train.distill and train.chunk), "train.distill does not work with train.chunk; use parallel.sp")
+        require(train.chunk or not self.parallel.offload_keys, "parallel.offload_keys needs train.chunk; try 4096")
+        require(self.parallel.offload_keys != "", "parallel.offload_keys is empty; use `host`, or name a folder")

@@ -19,11 +19,10 @@ from farspan.batch import Batch
 from farspan.data.synthetic import quiz
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
-from farspan.kernels.fused import rms_norm
-from farspan.kernels.linear import product
-from farspan.model.attend import Packed
+from farspan.kernels.ops import linear
+from farspan.model.attend import WholeRow
 from farspan.model.decoder import Decoder
-from farspan.model.positions import turn
+from farspan.model.positions import position_tables
 
 FACTS = 5  # in each prompt
 TEXT_TOKENS = 128  # scored in each prompt: the output head costs as much as several layers
@@ -66,24 +65,24 @@ class Trials:
     """Runs the probe under any pattern, from any layer on."""
 
     def __init__(self, model: Decoder, probe: Probe) -> None:
-        self.model, self.probe, self.row = model, probe, probe.row.to(model.embed.device)
-        self.blocks, self.turns = {}, {}
+        self.model, self.probe, self.row = model, probe, probe.row.to(model.device)
+        self.blocks, self.tables = {}, {}
         for kind in "LF":
             with torch.device("meta"):
                 twin = Decoder(replace(model.config, pattern=kind))
             twin.load_state_dict(model.state_dict(), assign=True)  # the same tensors, not copies
-            self.blocks[kind], self.turns[kind] = twin.blocks, turn(twin.config, kind, self.row)
-        self.embedded = F.embedding(self.row.tokens, model.embed)
+            self.blocks[kind] = twin.blocks
+            self.tables[kind] = position_tables(twin.config, self.row)
+        self.embedded = model.embedded(self.row.tokens)
         self.original = self._predict(self.through("F" * model.config.layers, self.embedded), probe.text)
 
     def through(self, kinds: str, x: Tensor, first: int = 0) -> Tensor:
         for index, kind in enumerate(kinds, first):
-            x = self.blocks[kind][index](x, self.turns[kind], Packed(self.row.bounds), False)
+            x = self.blocks[kind][index](x, self.tables[kind][index], WholeRow(self.row.bounds))
         return x
 
     def _predict(self, x: Tensor, where: Tensor) -> Tensor:
-        hidden = rms_norm(x[where], self.model.norm, self.model.config.norm_eps)
-        return product(hidden, self.model.output).float().log_softmax(-1)
+        return linear(self.model.last_hidden(x[where]), self.model.output).float().log_softmax(-1)
 
     def cost(self, x: Tensor) -> Cost:
         """From the last layer's output."""

@@ -14,7 +14,7 @@ from farspan.data.encode import Encoder
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 from farspan.eval.scoring import Scorer
-from farspan.model.cache import chunk_tokens
+from farspan.kernels.sizes import inference_chunk
 
 EDGES = torch.tensor([0, *(2**n for n in range(4, 32))])  # of the buckets of positions
 
@@ -105,4 +105,4 @@ def evaluate(
     """
     require(not context or context > prefix + 1, f"a context of {context} is too short; use at least {prefix + 2}")
     pieces = (piece for document in documents for piece in _cut_short(document, context or len(document), prefix))
-    return _report(score, _joined(pieces, chunk_tokens(score.device)))
+    return _report(score, _joined(pieces, inference_chunk(score.device.type == "cuda")))

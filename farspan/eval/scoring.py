@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from farspan.batch import NO_TARGET, Batch
 from farspan.kernels.loss import token_scores
-from farspan.model.cache import Cache, chunk_tokens
+from farspan.kernels.sizes import chunks, inference_chunk
+from farspan.model.cache import Cache
+from farspan.model.shelf import Shelf
+from farspan.model.wanted import wanted_tokens
+from farspan.parallel import ranks
 from farspan.parallel.exchange import Traffic
-from farspan.parallel.ranks import Layout, gather_tensor
-from farspan.parallel.sharded import shard
-
-WORTH_A_PASS = 512  # unscored tokens at the start of a row
+from farspan.parallel.ranks import Layout
+from farspan.parallel.sharded import chunk_attention
+from farspan.parallel.shares import shards
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Scorer:
     device: torch.device
     layout: Layout = field(default_factory=Layout)
     lockstep: bool = False  # under ZeRO-3, every rank must make the same forward passes
+    shelf: Shelf = field(default_factory=Shelf)  # where earlier keys wait
+    advance: Callable[[int], None] = lambda _: None  # is told of the tokens in each chunk that this rank has finished
 
     def __call__(self, rows: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
         """Each row with its `token_scores` [T, 2] on the host: the loss, and whether the target was the top guess.
@@ -31,30 +36,36 @@ class Scorer:
         Every rank passes the same rows, and gets all the results.
         """
         rows, layout = iter(rows), self.layout
-        while turn := list(islice(rows, layout.dp)):
-            own = turn[layout.dp_rank] if layout.dp_rank < len(turn) else Batch.pack([], 1)
-            length = max(layout.sp, *map(len, turn if self.lockstep else [own]))
+        while batch := list(islice(rows, layout.dp)):  # a row for each dp rank
+            own = batch[layout.dp_rank] if layout.dp_rank < len(batch) else Batch.pack([], 1)
+            length = max(layout.sp, *map(len, batch if self.lockstep else [own]))
             if len(own) < length:
                 own = Batch.join([own, Batch.pack([], length - len(own))])
-            pieces = gather_tensor(self._score(own).cpu())
-            for team, row in enumerate(turn):
-                yield row, torch.cat(pieces[team * layout.sp : (team + 1) * layout.sp])[: len(row)]
+            by_rank = ranks.gather_tensor(self._score(own)) if layout.world > 1 else [self._score(own)]
+            for dp_rank, row in enumerate(batch):
+                # Each sp rank has filled in its own tokens, and left the others zero.
+                parts = by_rank[dp_rank * layout.sp : (dp_rank + 1) * layout.sp]
+                yield row, torch.stack(parts).sum(0)[: len(row)]
 
     @torch.no_grad()
     def _score(self, row: Batch) -> Tensor:
-        if self.layout.sp > 1:
-            piece, attend = shard(row, self.layout, Traffic())
-            piece = piece.to(self.device)
-            return self.model(piece, attend, partial(token_scores, targets=piece.targets))
-        cache, step, scores = Cache(row.bounds), chunk_tokens(self.device), torch.zeros(len(row), 2)
-        # Up to the first target only keys are needed, which spares the last layer. In lockstep all ranks cut alike.
-        first = 0 if self.lockstep else int((row.targets != NO_TARGET).byte().argmax())
-        first *= first >= WORTH_A_PASS
-        for start, end in pairwise([*range(0, first, step), *range(first, len(row), step), len(row)]):
-            piece = row.piece(start, end)
-            scored, piece = (piece.targets != NO_TARGET).any(), piece.to(self.device)
-            result = self.model(piece, cache, partial(token_scores, targets=piece.targets) if scored else None)
-            if scored:
-                scores[start:end] = result
-            cache.advance(len(piece))
+        layout = self.layout
+        scores = torch.zeros(len(row), 2)
+        self.shelf.clear()
+        cache = Cache(row.bounds, self.shelf)
+        attend = chunk_attention(cache, layout, Traffic())
+        size = inference_chunk(self.device.type == "cuda") * layout.sp
+        for cache.chunk in chunks(range(len(row)), size, layout.sp):
+            own = shards(cache.chunk, layout.sp)[layout.sp_rank]
+            piece = row.piece(own.start, own.stop).to(self.device)
+            chunk_targets = row.targets[cache.chunk.start : cache.chunk.stop]
+            if self.lockstep or (chunk_targets != NO_TARGET).any():
+                wanted = wanted_tokens(row, cache.chunk, own, self.device)
+                scored = wanted.rows if wanted else torch.arange(len(own), device=self.device)
+                head = partial(token_scores, targets=piece.targets[scored])
+                scores[own.start + scored.cpu()] = self.model(piece, attend, head, wanted).cpu()
+            else:
+                self.model(piece, attend, None)
+            self.advance(len(cache.chunk))
+        self.shelf.clear()
         return scores

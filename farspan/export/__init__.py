@@ -33,7 +33,7 @@ def export(config: Config, folder: Path, tokenizer: Tokenizer | None) -> dict[st
 
     origin = locate(str(model.pretrained), weights=False)
     settings = to_config(model, _known_length(model, origin))
-    settings["dtype"] = settings["torch_dtype"] = str(pieces("norm")[0].dtype).removeprefix("torch.")
+    settings["dtype"] = settings["torch_dtype"] = str(pieces("norm.weight")[0].dtype).removeprefix("torch.")
     ids = {"eos_token_id": tokenizer and tokenizer.eos, "pad_token_id": None}
     ids["bos_token_id"] = tokenizer.prefix[0] if tokenizer and tokenizer.prefix else None
     syncs: dict[Path, Future[None]] = {}

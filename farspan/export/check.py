@@ -1,25 +1,23 @@
 """An export's logits in transformers beside our own, over four windows, in fp32.
 
 The cost is bounded by changing both sides alike: a long window is shortened, as is the length at which dynamic RoPE
-starts, and a large model keeps only its first layers, with at least one of each type. Neither side copies the model,
-since `product` widens a matrix as it goes.
+starts, and a large model keeps only its first layers, with at least one of each type.
 """
 
 from dataclasses import replace
-from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from farspan.config.huggingface import window_of
 from farspan.config.limits import MAX_LENGTH
 from farspan.config.model import ModelConfig
 from farspan.errors import UserError, require
 from farspan.kernels.choose import relative_error
-from farspan.kernels.linear import product
+from farspan.model import weights
 from farspan.model.decoder import Decoder
 from farspan.model.weights import Pieces, shapes
 
@@ -36,7 +34,7 @@ def check(folder: Path, model: ModelConfig, pieces: Pieces, dtype: torch.dtype) 
     per_layer = sum(size.numel() for name, size in shape.items() if name.startswith("blocks.0."))
     layers = min(model.layers, max(PARAMETERS // per_layer, *(schedule.index(one) + 1 for one in schedule)))
     for window, tolerance in TRIALS.items():
-        tokens = torch.randint(shape["embed"][0], (4 * window,), generator=torch.Generator().manual_seed(0))
+        tokens = torch.randint(shape["embed.weight"][0], (4 * window,), generator=torch.Generator().manual_seed(0))
         ours = _ours(model, pieces, layers, window).logits(tokens)
         require(ours.isfinite().all(), f"{model.pretrained} gives NaN or infinite logits; export an earlier checkpoint")
         theirs = _theirs(model, folder, dtype, layers, window)(tokens[None], use_cache=False).logits[0]
@@ -53,33 +51,11 @@ def _dynamic_from(model: ModelConfig) -> int | None:
 
 
 def _ours(model: ModelConfig, pieces: Pieces, layers: int, window: int) -> Decoder:
-    """A decoder whose layers hold their values only while they run."""
-
-    @cache  # the layers take turns in it, since fresh pages are slow
-    def room(name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype)
-
-    def fill(prefix: str, module: nn.Module, _: Any = None) -> None:
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            value, *more = found = pieces(prefix + name)
-            if more:
-                dtype = reduce(torch.promote_types, [piece.dtype for piece in found])
-                value = torch.cat(found, out=room(name, parameter.shape, dtype))
-            setattr(module, name, nn.Parameter(value if value.ndim == 2 else value.float()))
-
-    def empty(block: nn.Module, *_: Any) -> None:
-        block.to("meta")
-
     windows = [min(window_of(layer) or 0, window) or MAX_LENGTH for layer in model.schedule[:layers]]
     sooner = {"original_length": min(start, window)} if (start := _dynamic_from(model)) else {}
     rope = replace(model.rope, local=model.rope.local | sooner, full=model.rope.full | sooner)
-    with torch.device("meta"):
-        decoder = Decoder(replace(model, layers=layers, window=windows, rope=rope, kernel="auto"))
-    fill("", decoder)
-    for index, block in enumerate(decoder.blocks):
-        block.register_forward_pre_hook(partial(fill, f"blocks.{index}."))
-        block.register_forward_hook(empty)
-    return decoder
+    shortened = replace(model, layers=layers, window=windows, rope=rope, kernel="auto")
+    return weights.build(shortened, lambda name: torch.cat(pieces(name)), torch.device("cpu"), torch.float32)
 
 
 def _theirs(model: ModelConfig, folder: Path, dtype: torch.dtype, layers: int, window: int) -> nn.Module:
@@ -93,15 +69,4 @@ def _theirs(model: ModelConfig, folder: Path, dtype: torch.dtype, layers: int, w
         config.max_position_embeddings = min(start, window)
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:layers]
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)
-    for parameter in theirs.parameters():
-        parameter.data = parameter.data if parameter.ndim == 2 else parameter.data.float()
-    for module in theirs.modules():
-        if type(module) is nn.Linear:
-            vars(module)["forward"] = partial(_linear, module.weight, module.bias)
-    theirs.get_input_embeddings().register_forward_hook(lambda _, tokens, rows: rows.float())
-    return theirs
-
-
-def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return product(x[0], weight, bias)[None]
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)

@@ -27,7 +27,7 @@ def write(
     folder: Path, model: ModelConfig, pieces: Pieces, inert_sinks: bool, done: Callable[[Path], None]
 ) -> torch.dtype:
     """Gives each finished shard to `done`, and returns a type that holds every value."""
-    model, like = replace(model, learned_sinks=model.learned_sinks or inert_sinks), pieces("norm")[0]
+    model, like = replace(model, learned_sinks=model.learned_sinks or inert_sinks), pieces("norm.weight")[0]
     theirs, shards = parts(model), _shards(model, like.itemsize)
 
     def split(name: str) -> list[Tensor]:

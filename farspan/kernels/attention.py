@@ -1,17 +1,61 @@
-"""The one autograd function over all back ends, and the sinks that it merges in."""
+"""The one autograd function over all back ends.
 
-from collections.abc import Sequence
+Attention over two sets of keys merges exactly by their log-sum-exps. That is how sinks and stored keys reach every back
+end. Flash kernels drop the gradient of their log-sum-exp, so autograd cannot do the merging. Instead, the backward
+pass of each part is given the merged output and log-sum-exp.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from farspan.errors import require
+from farspan.kernels import reference
 from farspan.kernels.choose import choose
+from farspan.kernels.dense import wide
 from farspan.kernels.mask import Kernel, Mask
 
-Part = tuple[Tensor, Tensor]  # attention over some of the keys: its output [T, H, D] and log-sum-exp [T, H]
+# The results of a layer's costly calls. When the layer runs again, it takes them from here.
+Memo = dict[Hashable, tuple[Tensor, ...]]
+DENSE_SCORES = 2**24  # the most that the reference kernel is given at a time
+
+
+class Part(NamedTuple):
+    """Keys that some queries see besides those in the main mask."""
+
+    queries: slice
+    keys: slice  # of k and v, or of a stored block
+    mask: Mask
+    distance: int  # how much older the keys are than the mask makes them; only ALiBi reads it
+
+
+class StoredBlock(NamedTuple):
+    """Keys from earlier chunks. They are outside autograd, and collect their gradient in place."""
+
+    part: Part
+    rows: Tensor  # [2, S, G, D]: the keys, then the values
+    gradient: Tensor | None  # the same shape in fp32, in the backward pass
+
+
+class StoredKeys(Protocol):
+    def __call__(self, with_gradients: bool, /) -> Iterator[StoredBlock]: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that one call of attention needs, but for the tensors that get a gradient."""
+
+    kernel: Kernel
+    mask: Mask  # over the last `mask.keys` of the keys
+    slopes: Tensor | None = None  # [H] ALiBi
+    sink_tokens: Sequence[Part] = ()
+    stored: StoredKeys | None = None
+    memo: Memo | None = None
+    name: Hashable = None  # of this call, in the memo
 
 
 def attention(
@@ -38,74 +82,107 @@ def attention(
     mask = Mask.between((0, *accumulate(lengths)), len(k) - len(q), len(k), window)
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     back_end = choose(kernel, q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], window)
-    return attend(back_end, q, k, v, mask)
+    return attend(q, k, v, Call(back_end, mask))
 
 
-def attend(
-    kernel: Kernel,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask,
-    slopes: Tensor | None = None,
-    extra: Part | None = None,
-    stored: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
-) -> Tensor:
-    """Attention over the keys in `mask` and the part `extra`, differentiable in q, k, v and `extra`.
-
-    With `stored` (keys, values and their fp32 gradients so far, each [S, G, D]), k and v are the last rows of those.
-    The backward pass adds to the stored gradients in place, and hands k and v their rows of the sum.
-    """
-    if len(k) > mask.keys:
-        k, v = k[-mask.keys :], v[-mask.keys :]
-    return _Attention.apply(q, k, v, *(extra or (None, None)), kernel, mask, slopes, stored)
-
-
-def merge(one: Part, other: Part) -> Part:
-    """Attention over the keys of both parts."""
-    lse = torch.logaddexp(one[1], other[1])
-    share = (other[1] - lse).exp()[..., None]
-    return torch.lerp(one[0].to(lse.dtype), other[0].to(lse.dtype), share).to(one[0].dtype), lse
+def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, sink_logits: Tensor | None = None) -> Tensor:
+    """Differentiable in q, k, v and the learned `sink_logits` [H]."""
+    return _Attention.apply(q, k, v, sink_logits, call)
 
 
 class _Attention(torch.autograd.Function):
-    # Flash kernels drop the gradient of their log-sum-exp, so parts cannot be merged by autograd. Giving each part's
-    # backward pass the merged output and log-sum-exp is exact.
-
     @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        extra_out: Tensor | None,
-        extra_lse: Tensor | None,
-        kernel: Kernel,
-        mask: Mask,
-        slopes: Tensor | None,
-        stored: tuple[Tensor, ...] | None,
-    ) -> Tensor:
-        keys, values = stored[:2] if stored else (k, v)
-        out, lse = kernel.forward(q, keys, values, mask, slopes)
-        if extra_out is not None and extra_lse is not None:
-            out, lse = merge((out, lse), (extra_out, extra_lse))
-        ctx.save_for_backward(q, k, v, out, lse, extra_out, extra_lse)
-        ctx.rest = kernel, mask, slopes, stored
-        return out
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None, call: Call) -> Tensor:
+        if call.memo is not None and call.name in call.memo:
+            out, lse = call.memo[call.name]
+        else:
+            out, lse = _forward(q, k, v, sink_logits, call)
+            if call.memo is not None:
+                call.memo[call.name] = out, lse
+        ctx.save_for_backward(q, k, v, sink_logits, out, lse)
+        ctx.call = replace(call, memo=None)  # the graph outlives this layer's backward pass
+        return out.detach()  # autograd marks what is returned, and the memo must not hold the graph
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, extra_out, extra_lse = ctx.saved_tensors
-        kernel, mask, slopes, stored = ctx.rest
+        q, k, v, sink_logits, out, lse = ctx.saved_tensors
+        call: Call = ctx.call
         dout = dout.contiguous()
-        if stored:
-            dq, dk, dv = kernel.backward(dout, q, *stored[:2], out, lse, mask, slopes, stored[2:])
-            dk, dv = (x[-len(k) :].to(k.dtype, copy=True) for x in (dk, dv))
-        else:
-            dq, dk, dv = kernel.backward(dout, q, k, v, out, lse, mask, slopes)
-        dextra_out = dextra_lse = None
-        if extra_out is not None:
-            dextra_out = dout * (extra_lse - lse).exp()[..., None]
-            dextra_lse = (dextra_out * (extra_out.to(lse.dtype) - out)).sum(-1)
-        return dq, dk, dv, dextra_out, dextra_lse, None, None, None, None
+        unseen = len(k) - call.mask.keys
+        dq, dk, dv = call.kernel.backward(dout, q, k[unseen:], v[unseen:], out, lse, call.mask, call.slopes)
+        if unseen:
+            dk, dv = (torch.cat([x.new_zeros(unseen, *x.shape[1:]), x]) for x in (dk, dv))
+
+        by_query = dout, q, out, lse
+        for part in call.sink_tokens:
+            sink_keys, sink_values = k[part.keys], v[part.keys]
+            gradient = lse.new_zeros(2, *sink_keys.shape)
+            _part_backward(by_query, sink_keys, sink_values, part, call, dq, gradient)
+            dk[part.keys] += gradient[0]
+            dv[part.keys] += gradient[1]
+        if call.stored:
+            dq = dq.to(lse.dtype)  # it sums a term from each block
+            for block in call.stored(True):
+                assert block.gradient is not None
+                _part_backward(by_query, block.rows[0], block.rows[1], block.part, call, dq, block.gradient)
+
+        dsink_logits = None
+        if sink_logits is not None:
+            sink_weight = (sink_logits.to(lse.dtype) - lse).exp()
+            dsink_logits = -(sink_weight * (dout * out).sum(-1, dtype=lse.dtype)).sum(0).to(sink_logits.dtype)
+        return dq.to(q.dtype), dk, dv, dsink_logits, None
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
+    unseen = len(k) - call.mask.keys
+    out, lse = call.kernel.forward(q, k[unseen:], v[unseen:], call.mask, call.slopes)
+    for part in call.sink_tokens:
+        _part_forward(q, k[part.keys], v[part.keys], part, call, out, lse)
+    if call.stored:
+        out = out.to(wide(q.dtype))  # it is merged with each block
+        for block in call.stored(False):
+            _part_forward(q, block.rows[0], block.rows[1], block.part, call, out, lse)
+    if sink_logits is not None:
+        # A learned sink is one more key, whose value is zero.
+        merged = torch.logaddexp(lse, sink_logits.to(lse.dtype))
+        out.mul_((lse - merged).exp()[..., None])
+        lse = merged
+    return out.to(q.dtype), lse
+
+
+def _kernel_calls(part: Part, call: Call) -> Iterator[tuple[Kernel, Part]]:
+    """Fused kernels have no ALiBi for a block of keys, so the reference takes it, some queries at a time."""
+    if call.slopes is None or part.mask.causal:
+        yield call.kernel, part
+        return
+    step = max(1, DENSE_SCORES // (part.mask.keys * len(call.slopes)))
+    for skipped in range(0, part.mask.queries, step):
+        start = part.queries.start + skipped
+        stop = min(start + step, part.queries.stop)
+        mask = Mask.block(stop - start, part.mask.keys)
+        yield cast(Kernel, reference), Part(slice(start, stop), part.keys, mask, part.distance + skipped)
+
+
+def _part_forward(q: Tensor, k: Tensor, v: Tensor, whole: Part, call: Call, out: Tensor, lse: Tensor) -> None:
+    """Merge attention over the keys k into `out` and `lse`."""
+    for kernel, part in _kernel_calls(whole, call):
+        rows = part.queries
+        part_out, part_lse = kernel.forward(q[rows], k, v, part.mask, call.slopes)
+        if call.slopes is not None:
+            part_lse = part_lse - call.slopes * part.distance
+        lse[rows] = torch.logaddexp(lse[rows], part_lse)
+        share = (part_lse - lse[rows]).exp()[..., None]
+        out[rows].lerp_(part_out.to(out.dtype), share.to(out.dtype))
+
+
+def _part_backward(
+    by_query: Sequence[Tensor], k: Tensor, v: Tensor, whole: Part, call: Call, dq: Tensor, gradient: Tensor
+) -> None:
+    """Add to dq, and to `gradient`, which holds dk and dv."""
+    for kernel, part in _kernel_calls(whole, call):
+        dout, q, out, lse = (x[part.queries] for x in by_query)
+        if call.slopes is not None:
+            lse = lse + call.slopes * part.distance
+        part_dq, _, _ = kernel.backward(dout, q, k, v, out, lse, part.mask, call.slopes, (gradient[0], gradient[1]))
+        dq[part.queries] += part_dq

@@ -1,45 +1,56 @@
 """The output head and its loss, a slice of tokens at a time: 131,072 tokens by 32,768 classes is 16 GiB of logits."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from farspan.batch import NO_TARGET
-from farspan.kernels.linear import LOG2_E, add_weight_gradient, product, product_over
-from farspan.kernels.sizes import slice_tokens
+from farspan.kernels.dense import compiled, wide
+from farspan.kernels.ops import ops
+from farspan.kernels.sizes import padded_vocabulary, slice_tokens
 
-Teacher = tuple[Tensor, Tensor, float]  # its last hidden states, its head, and its share of the loss
-
-
-@cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Layer kinds, evaluation and stages each add variants. Not fullgraph, under which one too many would end a run.
-    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
-    return torch.compile(function)
+IMPOSSIBLE = -1e30  # the logit of a padding class; it is finite, so that the difference of two is not NaN
 
 
-def _log_probabilities(logits: Tensor) -> Tensor:
-    if logits.is_cpu and logits.dtype == torch.float32 and not torch.compiler.is_compiling():
-        return torch.log_softmax(logits, -1, out=logits)  # in place, as is all that follows
-    return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+class Teacher(NamedTuple):
+    hidden: Tensor  # [T, its dim]
+    head: Tensor  # [vocabulary, its dim]
+    share: float  # of the loss
 
 
-def _loss_and_gradient(logits: Tensor, targets: Tensor, taught: Tensor | None, share: float) -> tuple[Tensor, Tensor]:
-    """For each token, whether or not it has a target."""
-    log_p = _log_probabilities(logits)
+def _padded(head: Tensor) -> Tensor:
+    """With rows of zeros up to a width that matrix units take. GPT-2's 50,257 would get cuBLAS's slowest kernel."""
+    extra = padded_vocabulary(len(head)) - len(head)
+    return F.pad(head, (0, 0, 0, extra)) if extra else head
+
+
+def _logits(hidden: Tensor, padded_head: Tensor, vocabulary: int, spare: Tensor | None = None) -> Tensor:
+    logits = ops(hidden).matmul(hidden, padded_head, spare=spare)
+    logits[:, vocabulary:] = IMPOSSIBLE
+    return logits
+
+
+def _loss_and_gradient(
+    logits: Tensor, targets: Tensor, teacher_logits: Tensor | None, share: float
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss and its gradient by the logits, whether or not it has a target. It may overwrite the logits."""
+    device_ops = ops(logits)
+    log_p = device_ops.log_softmax_(logits)
     index = targets.clamp_min(0)[:, None]
     loss = -log_p.gather(1, index)[:, 0] * (1 - share)
-    if taught is not None:
-        log_q = _log_probabilities(taught)
-        q = (log_q * LOG2_E).exp2_()
-        loss += share * (log_q.sub_(log_p).mul_(q)).sum(-1)
-    p = log_p.mul_(LOG2_E).exp2_()
-    gradient = p if taught is None else p.sub_(q, alpha=share)
+    if teacher_logits is None:
+        gradient = device_ops.exp_(log_p)
+    else:
+        log_q = device_ops.log_softmax_(teacher_logits)
+        q = device_ops.exp_(log_q.clone())
+        divergence = log_q.sub_(log_p).mul_(q).sum(-1)
+        loss += share * divergence
+        gradient = device_ops.exp_(log_p).sub_(q, alpha=share)
     if torch.compiler.is_compiling():  # a comparison fuses into the same pass, and a scatter does not
-        gradient = gradient - (1 - share) * (torch.arange(logits.shape[1], device=logits.device) == index)
+        is_target = torch.arange(logits.shape[1], device=logits.device) == index
+        gradient = gradient - (1 - share) * is_target
     else:
         gradient.scatter_add_(1, index, gradient.new_full(index.shape, share - 1))
     return loss, gradient.to(logits.dtype)
@@ -53,40 +64,61 @@ def summed_loss(
 
 
 class _Loss(torch.autograd.Function):
-    # The gradients are made in the forward pass, while each slice's logits exist, and only scaled afterwards.
+    """The gradients are made in the forward pass, while each slice's logits exist, and only scaled afterwards."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, teacher: Teacher | None, compile: bool
     ) -> Tensor:
-        step = slice_tokens(len(head), hidden.is_cuda)
-        score = compiled(_loss_and_gradient) if compile else _loss_and_gradient
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        total, dhidden = hidden.new_zeros((), dtype=wide), torch.empty_like(hidden)
-        dhead = dlogits = None
+        device_ops = ops(hidden)
+        loss_and_gradient = compiled(_loss_and_gradient) if compile else _loss_and_gradient
+        vocabulary = len(head)
+        head = _padded(head)
+        if teacher:
+            teacher = teacher._replace(head=_padded(teacher.head))
+
+        total = hidden.new_zeros((), dtype=wide(hidden.dtype))
+        dhidden = torch.empty_like(hidden)
+        dhead = total.new_zeros(head.shape) if ctx.needs_input_grad[1] else None
+        dlogits = None
+        step = slice_tokens(vocabulary, hidden.is_cuda)
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            taught, share = (product(teacher[0][rows], teacher[1]), teacher[2]) if teacher else (None, 0.0)
-            loss, dlogits = score(product_over(dlogits, hidden[rows], head), targets[rows], taught, share)
-            counted = targets[rows] != NO_TARGET
-            total += loss.where(counted, 0).sum()
-            torch.mul(product(dlogits, head.T), counted[:, None], out=dhidden[rows])
-            dhead = add_weight_gradient(dhead, dlogits, hidden[rows] * counted[:, None])
-        ctx.save_for_backward(dhidden, dhead)
+            logits = _logits(hidden[rows], head, vocabulary, spare=dlogits)
+            if teacher:
+                teacher_logits = _logits(teacher.hidden[rows], teacher.head, vocabulary)
+                loss, dlogits = loss_and_gradient(logits, targets[rows], teacher_logits, teacher.share)
+            else:
+                loss, dlogits = loss_and_gradient(logits, targets[rows], None, 0.0)
+            has_target = targets[rows] != NO_TARGET
+            total += loss.where(has_target, 0).sum()
+            dhidden[rows] = device_ops.matmul(dlogits, head.T) * has_target[:, None]
+            if dhead is not None:
+                device_ops.add_weight_gradient(dhead, dlogits, hidden[rows] * has_target[:, None])
+        ctx.save_for_backward(dhidden, None if dhead is None else dhead[:vocabulary])
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dhead = ctx.saved_tensors
-        return (dhidden.to(scale.dtype) * scale).to(dhidden.dtype), (dhead * scale).to(dhidden.dtype), None, None, None
+        dtype = dhidden.dtype
+        dhidden = (dhidden.to(scale.dtype) * scale).to(dtype)
+        if dhead is not None:
+            dhead = (dhead * scale).to(dtype)
+        return dhidden, dhead, None, None, None
 
 
 def token_scores(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """[T, 2] Each target's loss, and 1 where it is the likeliest token. Tokens with no target are skipped."""
-    scores, logits = hidden.new_zeros((len(hidden), 2), dtype=torch.float32), None
-    for rows in (targets != NO_TARGET).nonzero()[:, 0].split(slice_tokens(len(head), hidden.is_cuda)):
-        logits = product_over(logits, hidden[rows], head).float()
-        logits -= logits.amax(-1, keepdim=True)  # in place: a second tensor this large would come from fresh pages
-        own = logits.gather(1, targets[rows, None])[:, 0]
-        scores[rows] = torch.stack([logits.mul_(LOG2_E).exp2_().sum(-1).log() - own, own == 0], 1)
+    scores = hidden.new_zeros((len(hidden), 2), dtype=torch.float32)
+    vocabulary = len(head)
+    head = _padded(head)
+    scored = (targets != NO_TARGET).nonzero()[:, 0]
+    logits = None
+    for rows in scored.split(slice_tokens(vocabulary, hidden.is_cuda)):
+        logits = _logits(hidden[rows], head, vocabulary, spare=logits).float()
+        logits -= logits.amax(-1, keepdim=True)
+        target_logit = logits.gather(1, targets[rows, None])[:, 0]
+        loss = ops(logits).exp_(logits).sum(-1).log() - target_logit
+        scores[rows] = torch.stack([loss, target_logit == 0], 1)
     return scores

@@ -88,6 +88,15 @@ def first_visible(bounds: Sequence[int], token: int, window: int | None) -> int:
     return start if window is None else max(start, token - window + 1)
 
 
+def overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def relative(inner: range, outer: range) -> slice:
+    """Where the tokens `inner` lie in a tensor that holds the tokens `outer`."""
+    return slice(inner.start - outer.start, inner.stop - outer.start)
+
+
 Gradients = tuple["Tensor", "Tensor", "Tensor"]
 
 

@@ -1,7 +1,7 @@
 """Attention for queries with some keys before them, wherever those keys are kept."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
@@ -9,13 +9,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from farspan.kernels import attention
-from farspan.kernels.mask import Kernel, Mask, first_visible
+from farspan.kernels.attention import Call, Memo, Part, StoredKeys, attend
+from farspan.kernels.mask import Kernel, Mask, first_visible, overlap, relative
 
 
 @dataclass(frozen=True)
-class Rule:
-    """How one layer attends."""
+class AttentionSpec:
+    """How one layer attends in one pass."""
 
     layer: int
     kernel: Kernel
@@ -23,12 +23,14 @@ class Rule:
     sink_tokens: int = 0
     slopes: Tensor | None = None  # [H] ALiBi
     sink_logits: Tensor | None = None  # [H] learned
+    memo: Memo | None = None  # where attention leaves its results, if the layer will run again
+    wanted: tuple[range, ...] | None = None  # the tokens whose output is used, if not all; the others may get zeros
 
 
 class Attend(Protocol):
     """The model's only view of where earlier keys live: in the same tensor, on other ranks, or in a cache."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, /) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, /) -> Tensor:
         """q [T, H, D], and k and v [T, G, D] of the same tokens, to [T, H, D].
 
         q has no rows when the model wants no output from this layer, and only a cache has a use for the call.
@@ -36,23 +38,24 @@ class Attend(Protocol):
 
 
 @dataclass(frozen=True)
-class Packed:
-    """The whole row is here."""
+class WholeRow:
+    """An `Attend` for a row whose tokens are all here."""
 
     bounds: tuple[int, ...]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        return attend_at(self.bounds, 0, q, k, v, rule)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        return attend_at(self.bounds, 0, q, k, v, spec)
 
 
-def earlier_keys(bounds: Sequence[int], start: int, rule: Rule) -> tuple[range, range]:
+def earlier_keys(bounds: Sequence[int], start: int, spec: AttentionSpec) -> tuple[range, range]:
     """The tokens before `start` that queries from there on can see: sink tokens, then the window's reach.
 
-    >>> earlier_keys((0, 4, 20), 12, Rule(0, None, window=3, sink_tokens=2))
+    >>> earlier_keys((0, 4, 20), 12, AttentionSpec(0, None, window=3, sink_tokens=2))
     (range(4, 6), range(10, 12))
     """
-    document, first = first_visible(bounds, start, None), first_visible(bounds, start, rule.window)
-    return range(document, min(document + rule.sink_tokens, first)), range(first, start)
+    document = first_visible(bounds, start, None)
+    first = first_visible(bounds, start, spec.window)
+    return range(document, min(document + spec.sink_tokens, first)), range(first, start)
 
 
 _mask = lru_cache(maxsize=16)(Mask.between)  # layers of one kind share a mask, and whatever it has worked out
@@ -64,53 +67,59 @@ def attend_at(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    rule: Rule,
-    stored: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
+    spec: AttentionSpec,
+    stored: Callable[[range], StoredKeys | None] | None = None,
 ) -> Tensor:
-    """For the queries from `start` on. k and v hold `earlier_keys`, then the queries' own.
+    """For the queries from `start` on. k and v begin with at least the `earlier_keys`, and end with the queries' own.
 
-    With `stored`, as in `attention.attend`, they hold the queries' own alone.
+    `stored` gives any further keys that a run of queries sees.
     """
-    mask = _mask(bounds, start, start + len(q), rule.window)
-    sinks = _sinks(bounds, start, q, k, v, rule)
-    return attention.attend(rule.kernel, q, k, v, mask, rule.slopes, sinks, stored)
+    queries = range(start, start + len(q))
+
+    def attend_run(run: range, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = _mask(bounds, run.start, run.stop, spec.window)
+        sink_tokens = list(sink_parts(bounds, run, len(k), spec))
+        call = Call(spec.kernel, mask, spec.slopes, sink_tokens, stored(run) if stored else None, spec.memo, name=run)
+        return attend(q, k, v, call, spec.sink_logits)
+
+    if spec.wanted is None:
+        return attend_run(queries, q, k, v)
+    runs = [overlap(queries, run) for run in spec.wanted if overlap(queries, run)]
+    out = torch.zeros_like(q)
+    # With nothing wanted here, one query still runs: other ranks and chunks wait for this one's backward pass.
+    for run in runs or [queries[:1]]:
+        rows = relative(run, queries)
+        keys = len(k) - (queries.stop - run.stop)
+        out[rows] = attend_run(run, q[rows], k[:keys], v[:keys])
+    return out
 
 
-def _sinks(bounds: Sequence[int], start: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> attention.Part | None:
-    """Attention over what the window leaves out: sink tokens behind it, and the learned logit."""
-    part = _sink_tokens(bounds, start, q, k, v, rule, rule.window) if rule.sink_tokens and rule.window else None
-    if rule.sink_logits is None:
-        return part
-    wide = torch.promote_types(q.dtype, torch.float32)
-    learned = q.new_zeros(()).expand(q.shape), rule.sink_logits.to(wide).expand(q.shape[:2])
-    return learned if part is None else attention.merge(part, learned)
+def sink_parts(bounds: Sequence[int], queries: range, keys: int, spec: AttentionSpec) -> Iterator[Part]:
+    """Attention to the sink tokens that have left the window, for each document that is longer than the window.
 
+    Sink tokens leave it one by one. For those first queries this is causal attention, shifted by the window. All later
+    queries see every sink token. With a window of 3, queries 3 and 4 are the first, and 5 to 8 the later ones:
 
-def _sink_tokens(
-    bounds: Sequence[int], start: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule, window: int
-) -> attention.Part | None:
-    # Only documents longer than the window have any to add, so the loop is short however many documents there are.
-    end, wide = start + len(q), torch.promote_types(q.dtype, torch.float32)
-    cuts, documents = [start], []
-    for index in range(bisect_right(bounds, start) - 1, bisect_right(bounds, end - 1)):
-        first, last = max(bounds[index] + window, start), min(bounds[index + 1], end)
-        if first < last:
-            cuts += [first, last]
-            documents.append((bounds[index], first, last))
-    if not documents:
-        return None
-    pieces = q.split([b - a for a, b in zip(cuts, [*cuts[1:], end], strict=True)])
-    parts = [(torch.zeros_like(x), x.new_full(x.shape[:2], -torch.inf, dtype=wide)) for x in pieces[::2]]
-    for number, (document, first, last) in enumerate(documents):
-        count = min(rule.sink_tokens, last - window - document)
-        at = 0 if document <= start else len(k) - (end - document)
-        queries = pieces[2 * number + 1].unflatten(1, (k.shape[1], -1)).to(wide)
-        scores = torch.einsum("tgrd,sgd->tgrs", queries, k[at : at + count].to(wide) * q.shape[-1] ** -0.5)
-        age = torch.arange(first - document, last - document, device=q.device)[:, None, None, None]
-        age = age - torch.arange(count, device=q.device)
-        if rule.slopes is not None:
-            scores = scores - rule.slopes.view(k.shape[1], -1, 1) * age
-        scores = scores.masked_fill(age < window, -torch.inf)  # the kernel has those
-        out = torch.einsum("tgrs,sgd->tgrd", scores.softmax(-1).to(q.dtype), v[at : at + count])
-        parts.insert(2 * number + 1, (out.flatten(1, 2), scores.logsumexp(-1).flatten(1)))
-    return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
+    >>> parts = sink_parts((0, 9), range(9), 9, AttentionSpec(0, None, window=3, sink_tokens=2))
+    >>> [(part.queries.start, part.queries.stop, part.mask.causal) for part in parts]
+    [(3, 5, True), (5, 9, False)]
+    """
+    if not spec.sink_tokens or spec.window is None:
+        return
+    first_document = bisect_right(bounds, queries.start) - 1
+    last_document = bisect_right(bounds, queries.stop - 1) - 1
+    for index in range(first_document, last_document + 1):
+        document = bounds[index]
+        first_key = max(0, keys - (queries.stop - document))  # 0 if the keys skip from the sink tokens to the window
+        all_left = document + spec.window + spec.sink_tokens
+        leaving = overlap(queries, range(document + spec.window, min(all_left, bounds[index + 1])))
+        later = overlap(queries, range(all_left, bounds[index + 1]))
+        if leaving:
+            count = leaving.stop - spec.window - document
+            mask = Mask((0, count), len(leaving), None)
+            yield Part(relative(leaving, queries), slice(first_key, first_key + count), mask, spec.window)
+        if later:
+            count = spec.sink_tokens
+            mask = Mask.block(len(later), count)
+            distance = later.start - (document + count)
+            yield Part(relative(later, queries), slice(first_key, first_key + count), mask, distance)

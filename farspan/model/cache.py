@@ -1,89 +1,194 @@
 """A row taken chunk by chunk, keeping only the keys that later chunks can see.
 
-Generation, long evaluation and chunked training all use it.
+Generation, long evaluation and chunked training all use it. Keys and values are stacked as [2, tokens, G, D].
 """
 
-from dataclasses import dataclass, field
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from farspan.kernels.mask import first_visible
-from farspan.model.attend import Rule, attend_at, earlier_keys
+from farspan.kernels.attention import Memo, Part, StoredBlock, StoredKeys
+from farspan.kernels.dense import wide
+from farspan.kernels.mask import Mask, overlap, relative
+from farspan.model.attend import AttentionSpec, attend_at, earlier_keys
+from farspan.model.shelf import Shelf
 
 
-def chunk_tokens(device: torch.device) -> int:
-    """Tokens per forward pass at inference: enough to fill a GPU, or few enough to stay in a CPU's cache."""
-    return 16384 if device.type == "cuda" else 2048
+class Segment(NamedTuple):
+    """A run of one layer's keys on the shelf, and also their name there."""
+
+    layer: int
+    tokens: range
+
+    @property
+    def gradient(self) -> Hashable:
+        """The name of what later chunks have added to these keys' gradient."""
+        return self, "gradient"
 
 
-class Dropped(NamedTuple):
-    """What a local layer forgot over one chunk. It still has `before` rows in front of these, and `after` behind."""
-
-    rows: Tensor
-    before: int
-    after: int
-
-
-@dataclass
 class Cache:
-    """An `Attend` for the chunk at `start`. Run the model on the chunk, then `advance`.
+    """An `Attend` for the tokens `chunk`. Set those, then run the model on them.
 
-    A call only reads `past` and writes `following`, so a recomputed layer may repeat it.
+    A chunk's keys are stored at its first visit. So a layer may be recomputed, and training may come back to a chunk.
     """
 
-    bounds: tuple[int, ...]  # of the whole row
-    start: int = 0
-    # Keys and values sit side by side as [tokens, 2 G, D].
-    past: dict[int, Tensor] = field(default_factory=dict)  # local layers: the `earlier_keys` of this chunk
-    following: dict[int, Tensor] = field(default_factory=dict)  # local layers: those of the next chunk
-    whole: dict[int, Tensor] = field(default_factory=dict)  # full layers: room for the row, filled in place
-    gradients: dict[int, Tensor] = field(default_factory=dict)  # of `whole` in chunked training, [2, tokens, G, D]
-    _dropped: dict[int, Dropped] = field(default_factory=dict)
+    def __init__(
+        self, bounds: tuple[int, ...], shelf: Shelf | None = None, training: bool = False, keep_outputs: bool = False
+    ) -> None:
+        self.bounds = bounds  # of the whole row
+        self.chunk = range(0)
+        self.shelf = shelf or Shelf()
+        self.training = training  # keys that the window has passed are needed again on the way back
+        self.keep_outputs = keep_outputs  # full layers store their attention's results for the way back too
+        self._segments: dict[int, list[Segment]] = defaultdict(list)  # by layer, in order
+        self._reached: dict[int, int] = defaultdict(int)  # by layer, the end of the last chunk that was stored
+        self._outputs: dict[Segment, list[Hashable]] = {}  # the names of the calls whose results are stored
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        return self._full(q, k, v, rule) if rule.window is None else self._local(q, k, v, rule)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        return self.attend_from(self.chunk.start, q, k, v, spec)
 
-    def advance(self, tokens: int, reversible: bool = False) -> dict[int, Dropped]:
-        """Move past a chunk. If `reversible`, the result is what `rewind` needs to come back."""
-        dropped = {n: x._replace(rows=x.rows.clone()) for n, x in self._dropped.items()} if reversible else {}
-        self.start, self.past, self.following, self._dropped = self.start + tokens, self.following, {}, {}
-        return dropped
+    def attend_from(self, start: int, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        """k and v are those of the whole chunk. The queries may be a part of it, from the token `start` on."""
+        own = torch.stack([k, v])
+        if own.requires_grad:
+            own.register_hook(partial(self._with_later_gradient, spec.layer, self.chunk))
+        out = q
+        if len(q):
+            up_to_last_query = own[:, : start + len(q) - self.chunk.start]
+            attend = self._attend_full if spec.window is None else self._attend_local
+            out = attend(start, q, up_to_last_query, spec)
+        if self._reached[spec.layer] < self.chunk.stop:
+            self._store(own.detach(), spec)
+        return out
 
-    def rewind(self, tokens: int, dropped: dict[int, Dropped]) -> None:
-        """Undo an `advance`. Each key is stored once, however many chunks see it."""
-        self.start -= tokens
-        for layer, (rows, before, after) in dropped.items():
-            kept = self.past[layer].detach()
-            self.past[layer] = torch.cat([kept[:before], rows, kept[before : before + after]])
+    def keys_before(self, start: int, spec: AttentionSpec) -> list[Tensor]:
+        """The `earlier_keys` of the token `start`, in pieces."""
+        return [self.shelf.get(segment)[:, rows] for segment, rows in self._locate(start, spec)]
 
-    def _local(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        own, end = torch.cat([k, v], 1), self.start + len(k)
-        past = self.past.get(rule.layer, own[:0].detach())
-        both = torch.cat([past, own])
-        sinks, reach = earlier_keys(self.bounds, end, rule)
-        continued = sinks.start < self.start
-        at = 0 if continued else len(both) - (end - sinks.start)
-        self.following[rule.layer] = torch.cat([both[at : at + len(sinks)], both[len(both) - len(reach) :]])
-        before, after = min(len(sinks), len(past)) * continued, max(0, self.start - reach.start)
-        self._dropped[rule.layer] = Dropped(past.detach()[before : len(past) - after], before, after)
-        keys, values = both.chunk(2, 1)
-        return attend_at(self.bounds, self.start, q, keys, values, rule) if len(q) else q
+    def forget(self, layer: int, start: int = 0) -> None:
+        """Free a layer's keys from the token `start` on."""
+        segments = self._segments[layer]
+        while segments and segments[-1].tokens.start >= start:
+            self._drop(segments.pop())
 
-    def _full(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        if rule.layer not in self.whole:
-            self.whole[rule.layer] = k.new_empty(self.bounds[-1], 2 * k.shape[1], k.shape[2])
-        whole, end = self.whole[rule.layer], self.start + len(k)
-        torch.cat([k.detach(), v.detach()], 1, out=whole[self.start : end])
-        if not len(q):
-            return q
-        seen = slice(first_visible(self.bounds, self.start, None), end)
-        keys, values = whole[seen].chunk(2, 1)
-        if not k.requires_grad:
-            return attend_at(self.bounds, self.start, q, keys, values, rule)
-        if rule.layer not in self.gradients:
-            wide = torch.promote_types(k.dtype, torch.float32)
-            self.gradients[rule.layer] = k.new_zeros(2, len(whole), *k.shape[1:], dtype=wide)
-        dkeys, dvalues = self.gradients[rule.layer][:, seen]
-        return attend_at(self.bounds, self.start, q, k, v, rule, (keys, values, dkeys, dvalues))
+    def _store(self, own: Tensor, spec: AttentionSpec) -> None:
+        segments = self._segments[spec.layer]
+        visible_later = earlier_keys(self.bounds, self.chunk.stop, spec)
+        if not self.training:
+            for segment in list(segments):
+                if not any(overlap(segment.tokens, tokens) for tokens in visible_later):
+                    segments.remove(segment)
+                    self._drop(segment)
+        for tokens in visible_later:
+            tokens = overlap(tokens, self.chunk)
+            if tokens:
+                segments.append(Segment(spec.layer, tokens))
+                rows = own[:, relative(tokens, self.chunk)]
+                self.shelf.put(segments[-1], rows.clone(memory_format=torch.contiguous_format))
+        self._reached[spec.layer] = self.chunk.stop
+
+    def _drop(self, segment: Segment) -> None:
+        self.shelf.drop(segment)
+        self.shelf.drop(segment.gradient)
+
+    def _holding(self, layer: int, tokens: range) -> list[Segment]:
+        """The layer's segments that hold any of these tokens."""
+        if not tokens:
+            return []
+        segments = self._segments[layer]
+        first = bisect_right(segments, tokens.start, key=lambda segment: segment.tokens.stop)
+        stop = bisect_left(segments, tokens.stop, key=lambda segment: segment.tokens.start)
+        return segments[first:stop]
+
+    def _locate(self, start: int, spec: AttentionSpec) -> list[tuple[Segment, slice]]:
+        """The segments that hold the `earlier_keys` of the token `start`, and which of their rows."""
+        return [
+            (segment, relative(overlap(tokens, segment.tokens), segment.tokens))
+            for tokens in earlier_keys(self.bounds, start, spec)
+            for segment in self._holding(spec.layer, tokens)
+        ]
+
+    def _attend_local(self, start: int, q: Tensor, own: Tensor, spec: AttentionSpec) -> Tensor:
+        """A window's worth of earlier keys is small, so it is put in front of the chunk's own."""
+        pieces = []
+        for segment, rows in self._locate(self.chunk.start, spec):
+            piece = self.shelf.get(segment)[:, rows]
+            if own.requires_grad:
+                piece = piece.detach().requires_grad_()
+                piece.register_hook(partial(self._add_gradient, segment, rows))
+            pieces.append(piece)
+        k, v = torch.cat([*pieces, own], 1) if pieces else own
+        return attend_at(self.bounds, start, q, k, v, spec)
+
+    def _attend_full(self, start: int, q: Tensor, own: Tensor, spec: AttentionSpec) -> Tensor:
+        """The kernel gets the chunk's own keys, and then the earlier ones a segment at a time."""
+        chunk = self.chunk
+        inner_bounds = self.bounds[bisect_right(self.bounds, chunk.start) : bisect_left(self.bounds, chunk.stop)]
+        bounds = (chunk.start, *inner_bounds, chunk.stop)
+        segments = [segment for segment, _ in self._locate(chunk.start, spec)]
+
+        def stored(queries: range) -> StoredKeys | None:
+            continuing = overlap(queries, range(chunk.start, bounds[1]))  # the document that began before the chunk
+            return partial(self._blocks, segments, continuing) if segments and continuing else None
+
+        visit = Segment(spec.layer, chunk)
+        first_pass = self.keep_outputs and not torch.is_grad_enabled()
+        memo = spec.memo
+        if first_pass:
+            memo = {}
+        elif visit in self._outputs:
+            memo = self._stored_outputs(visit)
+        k, v = own
+        out = attend_at(bounds, start, q, k, v, replace(spec, memo=memo), stored)
+        if first_pass and memo:
+            self._store_outputs(visit, memo)
+        return out
+
+    def _store_outputs(self, visit: Segment, memo: Memo) -> None:
+        self._outputs[visit] = list(memo)
+        for call, (out, lse) in memo.items():
+            self.shelf.put((visit, call, "out"), out.contiguous())
+            self.shelf.put((visit, call, "lse"), lse.contiguous())
+
+    def _stored_outputs(self, visit: Segment) -> Memo:
+        calls = self._outputs[visit]
+        return {call: (self.shelf.get((visit, call, "out")), self.shelf.get((visit, call, "lse"))) for call in calls}
+
+    def _blocks(self, segments: list[Segment], queries: range, with_gradients: bool) -> Iterator[StoredBlock]:
+        """The segments as the kernel takes them. `queries` are the first of the call."""
+        groups: list[list[Hashable]] = [[segment] for segment in segments]
+        for group, segment in zip(groups, segments, strict=True):
+            if with_gradients and segment.gradient in self.shelf:
+                group.append(segment.gradient)
+        for segment, (rows, *so_far) in zip(segments, self.shelf.stream(groups), strict=True):
+            mask = Mask.block(len(queries), len(segment.tokens))
+            part = Part(slice(0, len(queries)), slice(None), mask, distance=queries.start - segment.tokens.stop)
+            if not with_gradients:
+                yield StoredBlock(part, rows, None)
+                continue
+            gradient = so_far[0] if so_far else torch.zeros_like(rows, dtype=wide(rows.dtype))
+            yield StoredBlock(part, rows, gradient)
+            self.shelf.put(segment.gradient, gradient)
+
+    def _add_gradient(self, segment: Segment, rows: slice, gradient: Tensor) -> None:
+        if segment.gradient in self.shelf:
+            total = self.shelf.get(segment.gradient)
+        else:
+            total = gradient.new_zeros(2, len(segment.tokens), *gradient.shape[2:], dtype=wide(gradient.dtype))
+        total[:, rows] += gradient
+        self.shelf.put(segment.gradient, total)
+
+    def _with_later_gradient(self, layer: int, chunk: range, gradient: Tensor) -> Tensor:
+        """The gradient of a chunk's keys from its own queries, plus that from all later chunks."""
+        total = gradient.clone()
+        for segment in self._holding(layer, chunk):
+            if segment.gradient in self.shelf:
+                total[:, relative(segment.tokens, chunk)] += self.shelf.get(segment.gradient)
+        self.forget(layer, chunk.start)  # no earlier chunk can see them
+        return total

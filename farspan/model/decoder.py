@@ -1,155 +1,212 @@
-"""The decoder: pre-norm, RMSNorm, grouped-query attention and SwiGLU, on one flat token axis.
+"""The decoder: RMSNorm, grouped-query attention and a gated MLP, on one flat token axis.
 
-T tokens, H query heads, G key/value heads, D head width.
+T tokens, H query heads, G key/value heads, D head width. Parameters are made without values: weights.py has those.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import repeat
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from farspan.batch import Batch
-from farspan.config.model import ModelConfig
+from farspan.config.model import Layer, ModelConfig
 from farspan.errors import require
+from farspan.kernels.attention import Memo
 from farspan.kernels.choose import choose
-from farspan.kernels.fused import rms_norm, swiglu
-from farspan.kernels.linear import linear
-from farspan.kernels.loss import compiled
-from farspan.kernels.sizes import CPU_SLICE
-from farspan.model.attend import Attend, Packed, Rule
-from farspan.model.positions import Turn, alibi_slopes, rotate, turn
+from farspan.kernels.dense import compiled, recomputed
+from farspan.kernels.ops import linear, ops
+from farspan.model.attend import Attend, AttentionSpec, WholeRow
+from farspan.model.modules import Embedding, Linear, RMSNorm
+from farspan.model.positions import PositionTables, alibi_slopes, position_tables, rotate
+from farspan.model.wanted import NO_TOKENS, Wanted
 
 # From the last hidden states [T, dim] and the output matrix [vocabulary, dim] to a loss, scores or logits.
 # It runs inside the model because that is the only place where ZeRO-3 has the matrix whole.
 Head = Callable[[Tensor, Tensor], Tensor]
 
-
-def _parameter(*shape: int, wanted: bool = True) -> nn.Parameter:
-    """Without values: model/weights.py has those."""
-    return nn.Parameter(torch.empty(shape)) if wanted else None  # type: ignore[return-value]
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": F.silu, "geglu": partial(F.gelu, approximate="tanh")}
 
 
-# The two halves of a layer are pure functions, since torch.compile cannot see through ZeRO-3's hooks on a module.
-def _before_attention(
-    x: Tensor,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    query_scale: Tensor | None,
-    *,
-    weights: Sequence[Tensor],
-    heads: int,
-    kv_heads: int,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    norm, qkv, bias, q_norm, k_norm = weights
-    projected = linear(rms_norm(x, norm, eps), qkv, bias).unflatten(1, (heads + 2 * kv_heads, -1))
-    q, k, v = projected.split([heads, kv_heads, kv_heads], 1)
-    if q_norm is not None:
-        q, k = rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)
-    if cos is not None and sin is not None:
-        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-    if query_scale is not None:
-        q = (q * query_scale).to(k.dtype)
-    return q, k, v.contiguous()  # a view would keep all of `projected` alive
+def _norm(config: ModelConfig, width: int, present: bool = True) -> nn.Module:
+    return RMSNorm(width, config.norm_eps) if present else nn.Identity()
 
 
-def _after_attention(x: Tensor, attended: Tensor, *, weights: Sequence[Tensor], eps: float) -> tuple[Tensor]:
-    out, norm, gate_up, down = weights
-    x = x + linear(attended.flatten(1), out)
-    return (x + swiglu(linear(rms_norm(x, norm, eps), gate_up), down),)
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
 
 
-def _by_token(
-    half: Callable[..., Sequence[Tensor]], x: Tensor, *more: Tensor | None, **settings: Any
-) -> Sequence[Tensor]:
-    """Neither half mixes tokens, so a CPU can take them a cache-sized slice at a time."""
-    if not x.is_cpu or len(x) <= CPU_SLICE:
-        return half(x, *more, **settings)
-    slices = zip(*(repeat(None) if column is None else column.split(CPU_SLICE) for column in (x, *more)), strict=False)
-    return [torch.cat(column) for column in zip(*(half(*columns, **settings) for columns in slices), strict=True)]
+class Attention(nn.Module):
+    """The projections around attention. Attention itself is an `Attend`, which knows where earlier keys are."""
+
+    def __init__(self, config: ModelConfig, index: int, layer: Layer) -> None:
+        super().__init__()
+        self.config, self.index, self.layer = config, index, layer
+        self.head_dim = config.head_dim
+        q_width = config.heads * config.head_dim
+        kv_width = config.kv_heads * config.head_dim
+        self.qkv = Linear(config.dim, [q_width, kv_width, kv_width], config.qkv_bias)
+        over_all_heads = config.qk_norm_over == "all"
+        self.q_norm = _norm(config, q_width if over_all_heads else config.head_dim, config.qk_norm)
+        self.k_norm = _norm(config, kv_width if over_all_heads else config.head_dim, config.qk_norm)
+        self.sinks = nn.Parameter(torch.empty(config.heads)) if config.learned_sinks else None
+        self.out = Linear(q_width, [config.dim], config.out_bias)
+        # Kernels divide the scores by sqrt(D), so any other scale goes on the queries.
+        self.query_scale = config.attention_scale * config.head_dim**0.5 if config.attention_scale else 1.0
+
+    def project(self, x: Tensor, tables: PositionTables) -> tuple[Tensor, Tensor, Tensor]:
+        """q [T, H, D], and k and v [T, G, D]."""
+        q, k, v = self.qkv(x).split(self.qkv.widths, -1)
+        q = self.q_norm(q).unflatten(-1, (-1, self.head_dim))
+        k = self.k_norm(k).unflatten(-1, (-1, self.head_dim))
+        v = v.unflatten(-1, (-1, self.head_dim))
+        if tables.cos is not None and tables.sin is not None:
+            q = rotate(q, tables.cos, tables.sin)
+            k = rotate(k, tables.cos, tables.sin)
+        if tables.query_scale is not None:
+            q = (q * tables.query_scale).to(k.dtype)
+        return _scaled(q, self.query_scale), k, v.contiguous()  # a view would keep the whole projection alive
+
+    def spec(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        memo: Memo | None = None,
+        wanted: tuple[range, ...] | None = None,
+    ) -> AttentionSpec:
+        config, layer = self.config, self.layer
+        alibi = layer.positions == "alibi"
+        kernel = choose(config.kernel, device, dtype, config.heads, config.kv_heads, self.head_dim, layer.window, alibi)
+        slopes = alibi_slopes(config.heads, device) if alibi else None
+        return AttentionSpec(self.index, kernel, layer.window, layer.sink_tokens, slopes, self.sinks, memo, wanted)
 
 
-@cache
-def _slopes(heads: int, device: torch.device) -> Tensor:
-    return torch.tensor(alibi_slopes(heads), dtype=torch.float32, device=device)
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[config.activation]
+        self.gate_up = Linear(config.dim, [config.mlp_dim, config.mlp_dim])
+        self.down = Linear(config.mlp_dim, [config.dim])
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The activation is cheaper to compute again than to keep.
+        return self.down(recomputed(self.gated, self.gate_up(x)))
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return self.activation(gate) * up
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, index: int, compile: bool) -> None:
+    """One layer. Its halves before and after attention do not mix tokens, so they compile once for all documents."""
+
+    def __init__(self, config: ModelConfig, index: int, layer: Layer, compile: bool = False) -> None:
         super().__init__()
-        self.config, self.index, self.layer = config, index, config.schedule[index]
-        # Not compiled yet: ZeRO-3 has replaced torch's constructors, and the compiler would remember the replacements.
         self.compiles = compile
-        width = (config.heads + 2 * config.kv_heads) * config.head_dim
-        self.attention_norm = _parameter(config.dim)
-        self.qkv = _parameter(width, config.dim)
-        self.qkv_bias = _parameter(width, wanted=config.qkv_bias)
-        self.q_norm = _parameter(config.head_dim, wanted=config.qk_norm)
-        self.k_norm = _parameter(config.head_dim, wanted=config.qk_norm)
-        self.sinks = _parameter(config.heads, wanted=config.learned_sinks)
-        self.out = _parameter(config.dim, config.heads * config.head_dim)
-        self.mlp_norm = _parameter(config.dim)
-        self.gate_up = _parameter(2 * config.mlp_dim, config.dim)
-        self.down = _parameter(config.dim, config.mlp_dim)
+        self.recompute = False  # run the layer again in the backward pass
+        self.keep_attention = False  # but not its attention
+        self.residual_scale = config.residual_scale
+        pre_norm = config.norms in ("pre", "both")
+        post_norm = config.norms in ("post", "both")
+        self.attention_norm = _norm(config, config.dim, pre_norm)
+        self.attention = Attention(config, index, layer)
+        self.attention_post_norm = _norm(config, config.dim, post_norm)
+        self.mlp_norm = _norm(config, config.dim, pre_norm)
+        self.mlp = MLP(config)
+        self.mlp_post_norm = _norm(config, config.dim, post_norm)
 
-    def rule(self, device: torch.device, dtype: torch.dtype) -> Rule:
-        c, layer, alibi = self.config, self.layer, self.layer.positions == "alibi"
-        kernel = choose(c.kernel, device, dtype, c.heads, c.kv_heads, c.head_dim, layer.window, alibi)
-        slopes = _slopes(c.heads, device) if alibi else None
-        return Rule(self.index, kernel, layer.window, layer.sink_tokens, slopes, self.sinks)
+    def forward(self, x: Tensor, tables: PositionTables, attend: Attend, wanted: Wanted | None = None) -> Tensor:
+        """The output of every token, or only of those that are `wanted`."""
+        memo: Memo | None = {} if self.keep_attention else None
+        spec = self.attention.spec(x.device, x.dtype, memo, wanted.runs if wanted else None)
+        if self.recompute:
+            return recomputed(self._layer, x, tables, attend, spec, wanted)
+        return self._layer(x, tables, attend, spec, wanted)
 
-    def forward(self, x: Tensor, turn: Turn, attend: Attend, keys_only: bool) -> Tensor:
-        c, halves = self.config, (_before_attention, _after_attention)
-        before, after = map(compiled, halves) if self.compiles else halves
-        weights = self.attention_norm, self.qkv, self.qkv_bias, self.q_norm, self.k_norm
-        q, k, v = _by_token(before, x, *turn, weights=weights, heads=c.heads, kv_heads=c.kv_heads, eps=c.norm_eps)
-        attended = attend(q[:0] if keys_only else q, k, v, self.rule(x.device, x.dtype))
-        if keys_only:
-            return x
-        return _by_token(
-            after, x, attended, weights=(self.out, self.mlp_norm, self.gate_up, self.down), eps=c.norm_eps
-        )[0]
+    def _layer(
+        self, x: Tensor, tables: PositionTables, attend: Attend, spec: AttentionSpec, wanted: Wanted | None
+    ) -> Tensor:
+        q, k, v = self._by_token(Block.before_attention, x, *tables)
+        if wanted is NO_TOKENS:
+            attend(q[:0], k, v, spec)
+            return x[:0]
+        attended = attend(q, k, v, spec)
+        if wanted:
+            x, attended = x[wanted.rows], attended[wanted.rows]
+        (x,) = self._by_token(Block.after_attention, x, attended)
+        return x
+
+    def before_attention(self, x: Tensor, *tables: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return self.attention.project(self.attention_norm(x), PositionTables(*tables))
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor]:
+        branch = self.attention.out(attended.flatten(1))
+        x = x + _scaled(self.attention_post_norm(branch), self.residual_scale)
+        branch = self.mlp(self.mlp_norm(x))
+        x = x + _scaled(self.mlp_post_norm(branch), self.residual_scale)
+        return (x,)
+
+    def _by_token(self, half: Callable[..., Sequence[Tensor]], x: Tensor, *more: Tensor | None) -> Sequence[Tensor]:
+        # Compiling waits until here: while a model is built, ZeRO-3 replaces functions that the compiler remembers.
+        half = compiled(half) if self.compiles else half
+        return ops(x).by_token(partial(half, self), x, *more)
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: ModelConfig, recompute: bool = False, compile: bool = False) -> None:
+    def __init__(self, config: ModelConfig, compile: bool = False) -> None:
         super().__init__()
         assert config.vocab_size, "the tokenizer's size fills in model.vocab_size"
-        self.config, self.recompute, self.schedule = config, recompute, config.schedule
-        self.embed = _parameter(config.vocab_size, config.dim)
-        self.blocks = nn.ModuleList(Block(config, index, compile) for index in range(config.layers))
-        self.norm = _parameter(config.dim)
-        self.head = _parameter(config.vocab_size, config.dim, wanted=not config.tie_embeddings)
+        self.config, self.schedule = config, config.schedule
+        self.embed = Embedding(config.vocab_size, config.dim)
+        self.blocks = nn.ModuleList(Block(config, index, layer, compile) for index, layer in enumerate(self.schedule))
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+        self.head = None if config.tie_embeddings else Linear(config.dim, [config.vocab_size])
 
-    def forward(self, batch: Batch, attend: Attend, head: Head | None) -> Tensor:
-        """What `head` makes of the batch. With no head, only fills the cache behind `attend`."""
-        turns = {kind: turn(self.config, kind, batch) for kind in {layer.kind for layer in self.schedule}}
-        # A CPU sums the table's gradient in the table's own type, and in bf16 a frequent token's sum stalls.
-        widen = self.embed.is_cpu and self.embed.dtype == torch.bfloat16 and torch.is_grad_enabled()
-        x = F.embedding(batch.tokens, self.embed.float() if widen else self.embed).to(self.norm.dtype)
-        for block, layer in zip(self.blocks, self.schedule, strict=True):
-            arguments = x, turns[layer.kind], attend, head is None and block is self.blocks[-1]
-            if self.recompute and torch.is_grad_enabled():
-                x = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
-            else:
-                x = block(*arguments)
+    def forward(self, batch: Batch, attend: Attend, head: Head | None, wanted: Wanted | None = None) -> Tensor:
+        """What `head` makes of the batch, or of its `wanted` tokens. With no head, it only fills a cache."""
+        if head is None:
+            wanted = NO_TOKENS
+        x = self.embedded(batch.tokens)
+        for block, tables in zip(self.blocks, position_tables(self.config, batch), strict=True):
+            # Earlier layers make the keys of every token for the next.
+            x = block(x, tables, attend, wanted if block is self.blocks[-1] else None)
         if head is None:
             return x
-        return head(rms_norm(x, self.norm, self.config.norm_eps), self.output)
+        return head(self.last_hidden(x), self.output)
 
-    @property
-    def output(self) -> Tensor:
-        return self.embed if self.head is None else self.head
+    def embedded(self, tokens: Tensor) -> Tensor:
+        return _scaled(self.embed(tokens), self.config.embedding_scale)
+
+    def last_hidden(self, x: Tensor) -> Tensor:
+        """From the last block's output to the input of the output matrix."""
+        return _scaled(self.norm(x), self.config.logit_scale)
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """One document: [T] to [T, vocabulary]."""
         ids = torch.as_tensor(tokens).cpu()
+        vocabulary = self.embed.num_embeddings
         require(ids.ndim == 1 and len(ids), f"logits takes one document, of shape [T]; got {list(ids.shape)}")
-        require(0 <= ids.min() <= ids.max() < len(self.embed), f"token ids must be from 0 to {len(self.embed) - 1}")
-        batch = Batch.pack([ids.numpy()]).to(self.embed.device)
-        return self(batch, Packed(batch.bounds), linear)
+        require(0 <= ids.min() <= ids.max() < vocabulary, f"token ids must be from 0 to {vocabulary - 1}")
+        batch = Batch.pack([ids.numpy()]).to(self.device)
+        return self(batch, WholeRow(batch.bounds), linear)
+
+    def recompute(self, keep_attention: Collection[int] = ()) -> None:
+        """Keep only each layer's input for the backward pass, and in the layers named, attention's results too."""
+        for index, block in enumerate(cast(Sequence[Block], self.blocks)):
+            block.recompute = True
+            block.keep_attention = index in keep_attention
+
+    @property
+    def output(self) -> Tensor:
+        """The output matrix [vocabulary, dim]."""
+        return self.embed.weight if self.head is None else self.head.weight
+
+    @property
+    def device(self) -> torch.device:
+        return self.embed.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embed.weight.dtype

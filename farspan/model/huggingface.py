@@ -15,18 +15,18 @@ from farspan.model.weights import Files, shapes
 
 INDEX = "model.safetensors.index.json"
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_OUTER = {"embed": [EMBED], "norm": ["model.norm.weight"], "head": [HEAD]}
+_OUTER = {"embed.weight": [EMBED], "norm.weight": ["model.norm.weight"], "head.weight": [HEAD]}
 _BLOCK = {
-    "attention_norm": ["input_layernorm.weight"],
-    "qkv": [f"self_attn.{x}_proj.weight" for x in "qkv"],
-    "qkv_bias": [f"self_attn.{x}_proj.bias" for x in "qkv"],
-    "q_norm": ["self_attn.q_norm.weight"],
-    "k_norm": ["self_attn.k_norm.weight"],
-    "sinks": ["self_attn.sinks"],
-    "out": ["self_attn.o_proj.weight"],
-    "mlp_norm": ["post_attention_layernorm.weight"],
-    "gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-    "down": ["mlp.down_proj.weight"],
+    "attention_norm.weight": ["input_layernorm.weight"],
+    "attention.qkv.weight": [f"self_attn.{x}_proj.weight" for x in "qkv"],
+    "attention.qkv.bias": [f"self_attn.{x}_proj.bias" for x in "qkv"],
+    "attention.q_norm.weight": ["self_attn.q_norm.weight"],
+    "attention.k_norm.weight": ["self_attn.k_norm.weight"],
+    "attention.sinks": ["self_attn.sinks"],
+    "attention.out.weight": ["self_attn.o_proj.weight"],
+    "mlp_norm.weight": ["post_attention_layernorm.weight"],
+    "mlp.gate_up.weight": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    "mlp.down.weight": ["mlp.down_proj.weight"],
 }
 
 
@@ -37,7 +37,7 @@ def parts(config: ModelConfig) -> dict[str, dict[str, list[int]]]:
         if name in _OUTER:
             theirs = _OUTER[name]
         else:
-            _, index, own = name.split(".")
+            _, index, own = name.split(".", 2)
             theirs = [f"model.layers.{index}.{part}" for part in _BLOCK[own]]
         shares = [config.heads, config.kv_heads, config.kv_heads] if ".qkv" in name else [1] * len(theirs)
         found[name] = {part: [rows * n // sum(shares), *rest] for part, n in zip(theirs, shares, strict=True)}

@@ -1,17 +1,18 @@
 """How a layer knows where its tokens are: RoPE with its scalings, ALiBi, or no positions."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from farspan.batch import Batch
-from farspan.config.model import ModelConfig, RopeConfig
+from farspan.config.model import Layer, ModelConfig, RopeConfig
 
 
-class Turn(NamedTuple):
-    """What layers of one kind do to their queries and keys. All fp32, and None where it does not apply."""
+class PositionTables(NamedTuple):
+    """What a layer does to its queries and keys. All fp32, and None where it does not apply."""
 
     cos: Tensor | None = None  # [T, 1, D]
     sin: Tensor | None = None  # [T, 1, D], with its first half negated
@@ -45,21 +46,31 @@ def frequencies(rope: RopeConfig, head_dim: int, extents: Tensor) -> Tensor:
 
 
 def amplitude(rope: RopeConfig) -> float:
-    return (rope.attention_factor or 1 + 0.1 * math.log(rope.factor)) if rope.scaling == "yarn" else 1.0
+    """The scale of cos and sin."""
+    if rope.scaling != "yarn":
+        return 1.0
+    return rope.attention_factor or 1 + 0.1 * math.log(rope.factor)
 
 
-def turn(config: ModelConfig, kind: str, batch: Batch) -> Turn:
-    scheme = config.positions.local if kind == "L" else config.positions.full
-    if scheme == "rope":
-        rope = config.rope.of(kind)
+def position_tables(config: ModelConfig, batch: Batch) -> list[PositionTables]:
+    """For each layer. Layers with the same positions share them."""
+    schedule = config.schedule
+    distinct = {(layer.positions, layer.rope): layer for layer in schedule}
+    tables = {key: _tables(config, layer, batch) for key, layer in distinct.items()}
+    return [tables[layer.positions, layer.rope] for layer in schedule]
+
+
+def _tables(config: ModelConfig, layer: Layer, batch: Batch) -> PositionTables:
+    if layer.rope:
         # In fp32 the angle at position 1,000,000 is off by 0.03 radians.
-        angles = (batch.positions[:, None] * frequencies(rope, config.head_dim, batch.extents))[:, None]
-        cos, sin = ((part * amplitude(rope)).float() for part in (angles.cos(), angles.sin()))
-        return Turn(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
-    if scheme == "none" and config.positions.scale_length:
+        angles = batch.positions[:, None] * frequencies(layer.rope, config.head_dim, batch.extents)
+        cos = (angles.cos() * amplitude(layer.rope)).float()[:, None]
+        sin = (angles.sin() * amplitude(layer.rope)).float()[:, None]
+        return PositionTables(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+    if layer.positions == "none" and config.positions.scale_length:
         scale = batch.positions.float().log1p() / math.log(config.positions.scale_length)
-        return Turn(query_scale=scale.clamp_min(1)[:, None, None])
-    return Turn()
+        return PositionTables(query_scale=scale.clamp_min(1)[:, None, None])
+    return PositionTables()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -68,12 +79,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, torch.cat([second, first], -1), sin).to(x.dtype)
 
 
-def alibi_slopes(heads: int) -> list[float]:
+@cache
+def alibi_slopes(heads: int, device: torch.device) -> Tensor:
     """A geometric series for the largest power of two, and the values between its terms for the other heads.
 
-    >>> alibi_slopes(3)
+    >>> alibi_slopes(3, torch.device("cpu")).tolist()
     [0.0625, 0.00390625, 0.25]
     """
     whole = 2 ** (heads.bit_length() - 1)
     steps = [head + 1.0 for head in range(whole)] + [head + 0.5 for head in range(heads - whole)]
-    return [2 ** (-8 * step / whole) for step in steps]
+    return torch.tensor([2 ** (-8 * step / whole) for step in steps], dtype=torch.float32, device=device)

@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from farspan import store
 from farspan.config.model import ModelConfig
 from farspan.config.pretrained import is_checkpoint, locate
 from farspan.model.decoder import Decoder
@@ -16,6 +17,16 @@ from farspan.model.decoder import Decoder
 Weights = Callable[[str], Tensor]  # from a parameter's name to its value, on the host, in any floating type
 Pieces = Callable[[str], list[Tensor]]  # the same as it is stored: stacked by rows, they make the value
 MAPPED_BYTES = 2**26
+_FORMAT_1_NAMES = {
+    "qkv": "attention.qkv.weight",
+    "qkv_bias": "attention.qkv.bias",
+    "q_norm": "attention.q_norm.weight",
+    "k_norm": "attention.k_norm.weight",
+    "sinks": "attention.sinks",
+    "out": "attention.out.weight",
+    "gate_up": "mlp.gate_up.weight",
+    "down": "mlp.down.weight",
+}
 
 
 def shapes(config: ModelConfig) -> dict[str, torch.Size]:
@@ -29,9 +40,10 @@ def fresh(config: ModelConfig, seed: int) -> Weights:
 
     def draw(name: str) -> Tensor:
         if len(shape[name]) == 1:
-            return torch.full(shape[name], float(name.endswith("norm")))
-        # The residual stream sums two outputs from each layer.
-        std = config.init_std / ((2 * config.layers) ** 0.5 if name.endswith((".out", ".down")) else 1)
+            return torch.full(shape[name], float(name.endswith("norm.weight")))
+        std = config.init_std
+        if name.endswith((".out.weight", ".down.weight")):
+            std /= (2 * config.layers) ** 0.5  # the residual stream sums two outputs from each layer
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         return torch.empty(shape[name]).normal_(0, std, generator=generator)
 
@@ -53,10 +65,26 @@ class Files:
         return value
 
 
-def stored(folder: Path, pattern: str) -> dict[str, Callable[[], Tensor]]:
-    """A reader for each tensor in some safetensors files."""
-    files, paths = Files(), sorted(folder.glob(pattern))
-    return {name: partial(files.tensor, path, name) for path in paths for name in safe_open(path, "pt").keys()}  # noqa: SIM118
+def stored(checkpoint: Path, pattern: str) -> dict[str, Callable[[], Tensor]]:
+    """A reader for each tensor in some of a checkpoint's files."""
+    files = Files()
+    format_1 = store.read_manifest(checkpoint)["format"] == 1
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for path in store.listed(checkpoint, pattern):
+        for name in safe_open(path, "pt").keys():  # noqa: SIM118 (it is not a dict)
+            readers[_from_format_1(name) if format_1 else name] = partial(files.tensor, path, name)
+    return readers
+
+
+def _from_format_1(name: str) -> str:
+    """Its parameters belonged to the blocks directly.
+
+    >>> _from_format_1("blocks.3.qkv_bias/exp_avg"), _from_format_1("embed")
+    ('blocks.3.attention.qkv.bias/exp_avg', 'embed.weight')
+    """
+    parameter, slash, moment = name.partition("/")
+    block, dot, short = parameter.rpartition(".")
+    return block + dot + _FORMAT_1_NAMES.get(short, f"{short}.weight") + slash + moment
 
 
 def stored_pieces(config: ModelConfig) -> Pieces:
@@ -69,7 +97,8 @@ def stored_pieces(config: ModelConfig) -> Pieces:
 
         readers = readers_of(folder, config)
     for index in range(config.layers):
-        readers.setdefault(f"blocks.{index}.sinks", [partial(torch.zeros, config.heads)])  # learned sinks may be new
+        # Learned sinks may be new.
+        readers.setdefault(f"blocks.{index}.attention.sinks", [partial(torch.zeros, config.heads)])
     return lambda name: [read() for read in readers[name]]
 
 

@@ -11,7 +11,8 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,89 +20,125 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
-from farspan.config.schema import Config, ParallelConfig
+from farspan.config.schema import Config
 from farspan.device import dtype_of
 from farspan.kernels import sizes
-from farspan.model.decoder import Decoder
-from farspan.model.weights import Weights, shapes
+from farspan.model import lora
+from farspan.model.decoder import Block, Decoder
+from farspan.model.weights import Weights
 from farspan.parallel import ranks
-
-with redirect_stdout(sys.stderr):  # its log keeps the stream that it finds, and stdout is for results
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-    import deepspeed
-    import deepspeed.runtime.zero.muon.muon_optimizer  # ZeRO would, later and slower; it loads torch's compiler
+from farspan.plan import compute
+from farspan.train import room
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+TORCH_LINEAR = F.linear
 
 
-def deepspeed_config(config: Config, dtype: torch.dtype, bucket: int) -> dict[str, Any]:
-    zero = {"stage": config.parallel.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
-    # Its "reduce-scatter" is an all-reduce too, of a copy of the bucket.
-    stages12 = {"reduce_scatter": False}
-    # Weights are fetched a layer ahead and let go at once: keeping them is what stages 1 and 2 are for.
-    stage3 = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": torch.cuda.is_available()}}
+@cache
+def _deepspeed(device_type: str) -> Any:
+    """Imported once the device is known, because it would otherwise choose one for itself."""
+    os.environ["DS_ACCELERATOR"] = device_type
+    os.environ.setdefault("LOCAL_RANK", "0")
+    with redirect_stdout(sys.stderr):  # its log keeps the stream that it finds, and stdout is for results
+        import deepspeed
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It would spend 30 s compiling an operation that training never calls.
+    vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
+    return deepspeed
+
+
+def deepspeed_config(config: Config, dtype: torch.dtype, device: torch.device, compile: bool) -> dict[str, Any]:
+    bucket = sizes.bucket(compute.trained_parameters(config))
+    zero: dict[str, Any] = {
+        "stage": config.parallel.zero,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "overlap_comm": True,  # a bucket travels while the backward pass fills the next
+    }
+    if config.parallel.zero < 3:
+        zero["reduce_scatter"] = False  # its own is an all-reduce too, of a copy of the bucket
+        zero["parameter_alignment"] = True  # compiled kernels take it for granted that weights start on 16 bytes
+    else:
+        # Weights are fetched a layer ahead and let go at once: keeping them is what stages 1 and 2 are for.
+        zero["stage3_prefetch_bucket_size"] = compute.layer_matrices(config.model)
+        zero["stage3_max_live_parameters"] = 2 * compute.parameters(config.model)  # so that it never holds back
+        zero["stage3_max_reuse_distance"] = 0
+        zero["stage3_param_persistence_threshold"] = 0
+        # torch's linear keeps a view that holds on to the gathered matrix. The compiler keeps only the parameter.
+        zero["memory_efficient_linear"] = not compile
+    if config.parallel.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
     return {
         "train_micro_batch_size_per_gpu": 1,  # `Engine.backward` says where a step ends
         "gradient_clipping": config.train.clip,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "zero_optimization": zero
-        | (stage3 if config.parallel.zero == 3 else stages12)
-        | (offload if config.parallel.offload else {}),
+        "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # its own Adam needs a compiler
         "timers": {"throughput": {"enabled": False}},  # they wait for the GPU
     }
 
 
-def _norm(gradients: list[Tensor], *_: Any, **__: Any) -> Tensor:
-    """Of a group's gradient over all ranks. DeepSpeed's own copies it to fp64; short dot products need no copy."""
-    pieces = [piece for gradient in gradients for piece in gradient.detach().float().flatten().split(2**16)]
-    squares = torch.stack([piece @ piece for piece in pieces]).sum(dtype=torch.float64)
-    dist.all_reduce(squares)
-    return squares.sqrt().float()
-
-
 class Engine:
-    def __init__(self, config: Config, weights: Weights | None) -> None:
-        """Every rank must call it, and every method. With no weights, `load_weights` must follow."""
+    def __init__(self, config: Config, weights: Weights | None, frozen: Weights | None = None) -> None:
+        """Every rank must call it, and every method. With no weights, `load_weights` must follow.
+
+        Under LoRA, `weights` gives the adapters, and `frozen` the rest if `weights` does not.
+        """
         self.config, self.device, self.layout = config, ranks.connect(), ranks.layout(config.parallel.sp)
         self.dtype = dtype_of(config.train.precision, self.device)
         self.compile = self.device.type == "cuda" if config.train.compile is None else config.train.compile
+        self.budget, self.shelf = room.claim(config, self.device)
         self.updates = 0  # Adam's count, which leaves out skipped steps
 
-        os.environ.setdefault("LOCAL_RANK", "0")
-        deepspeed.utils.logger.setLevel(logging.ERROR)
+        self._deepspeed = _deepspeed(self.device.type)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, not ours
-        # It would spend 30 s compiling an operation that training never calls.
-        vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
-        deepspeed.init_distributed(dist.get_backend())
-        shape, on_gpu = shapes(config.model), self.device.type == "cuda"
-        bucket = sizes.bucket(sum(map(math.prod, shape.values())), on_gpu)
-        settings = deepspeed_config(config, self.dtype, bucket)
-        with deepspeed.zero.Init(config_dict_or_path=settings) if config.parallel.zero == 3 else nullcontext():
-            decoder = Decoder(config.model, config.train.recompute, self.compile)
-        self.parameters = dict(decoder.named_parameters())
-
-        # ZeRO copies, clips and updates a group at a time. A CPU does that twice as fast if the group stays in cache.
-        matrices = {name: size.numel() for name, size in shape.items() if len(size) == 2}
-        decays = [(names, config.train.weight_decay) for names in sizes.runs(matrices, math.inf if on_gpu else bucket)]
-        groups = [
-            {"params": [self.parameters[name] for name in names], "weight_decay": decay}
-            for names, decay in [*decays, ([name for name in shape if name not in matrices], 0.0)]
-        ]
-        self._adam = torch.optim.AdamW(groups, betas=(config.train.beta1, config.train.beta2), fused=True)
+        self._deepspeed.init_distributed(dist.get_backend())
+        groups = self._deepspeed.utils.groups
+        if groups._WORLD_GROUP is None:  # its own copy of the world would give up after NCCL's 10 minutes
+            groups._WORLD_GROUP = dist.new_group(timeout=ranks.PATIENCE)
+        settings = deepspeed_config(config, self.dtype, self.device, self.compile)
+        decoder = self._decoder(settings)
+        self.parameters = {name: p for name, p in decoder.named_parameters() if p.requires_grad}  # those that train
+        self._adam = self._optimizer()
         with redirect_stdout(io.StringIO()):  # its bf16 optimizer prints memory figures
-            self.model, self._zero, _, _ = deepspeed.initialize(model=decoder, optimizer=self._adam, config=settings)
-        if not on_gpu:
-            self._zero.get_grad_norm_direct = _norm
-        if self.layout.world == 1 and self.dtype == torch.float32 and config.parallel == ParallelConfig(zero=1):
-            # With no rank to send the gradients to, it would only copy them twice.
-            self._zero.reduce_ready_partitions_and_remove_grads = lambda *_: None
+            self.model, self._zero, _, _ = self._deepspeed.initialize(
+                model=decoder, optimizer=self._adam, config=settings
+            )
         self._start_adam()
         if weights:
             self.load_weights(weights)
+        if config.train.lora.rank:
+            source = frozen or weights
+            assert source, "a checkpoint of LoRA holds only the adapters"
+            self._load_frozen(decoder, source)
+
+    def _decoder(self, settings: dict[str, Any]) -> Decoder:
+        """Without values, and on the device from the start. Under ZeRO-3 no rank ever has it whole."""
+        stage3 = self.config.parallel.zero == 3
+        with self._deepspeed.zero.Init(config_dict_or_path=settings) if stage3 else torch.device("meta"):
+            decoder = Decoder(self.config.model, self.compile)
+            if self.config.train.lora.rank:
+                lora.add_adapters(decoder, self.config.train.lora)
+        if self.config.train.recompute:
+            decoder.recompute(self.budget.keep_attention)
+        if not stage3:
+            return decoder.to(self.dtype).to_empty(device=self.device)
+        # A block is gathered as one, so there are no hooks inside it to break the compiled graphs.
+        self._deepspeed.utils.set_z3_leaf_modules(decoder, [Block])
+        # The loss reads the output matrix without calling its module.
+        self._deepspeed.zero.register_external_parameter(decoder, decoder.output)
+        return decoder
+
+    def _optimizer(self) -> torch.optim.AdamW:
+        train = self.config.train
+        groups: dict[float, list[Tensor]] = {}
+        for parameter in self.parameters.values():
+            is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) == 2  # ZeRO-3 keeps the shape aside
+            groups.setdefault(train.weight_decay if is_matrix else 0.0, []).append(parameter)
+        by_decay = [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
+        return torch.optim.AdamW(by_decay, betas=(train.beta1, train.beta2), fused=True)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add the gradient of `loss`. The ranks' gradients are averaged. `last` marks a step's final call."""
@@ -121,9 +158,9 @@ class Engine:
         """The fp32 weights, or one of Adam's MOMENTS, gathered one parameter at a time."""
         for name, parameter in self.parameters.items():
             if moment is None:
-                yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
+                yield name, self._deepspeed.utils.safe_get_full_fp32_param(parameter)
             else:
-                yield name, deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
+                yield name, self._deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
 
     def load_weights(self, weights: Weights) -> None:
         for name, parameter in self.parameters.items():
@@ -141,14 +178,19 @@ class Engine:
 
     def close(self) -> None:
         """Free its memory for the next stage's engine."""
+        self.shelf.close()
         self.model.destroy()
+        F.linear = TORCH_LINEAR  # ZeRO-3 puts its own there
         self.__dict__.clear()
         gc.collect()
 
     def _start_adam(self) -> None:
         # Adam makes its state in its first step, but a resume fills it before that and a skipped step never gets there.
         stage3 = self.config.parallel.zero == 3
-        flats = self._zero.fp32_partitioned_groups_flat if stage3 else [g["params"][0] for g in self._adam.param_groups]
+        if stage3:
+            flats = self._zero.fp32_partitioned_groups_flat
+        else:
+            flats = [group["params"][0] for group in self._adam.param_groups]
         for flat in flats:
             count = torch.zeros((), dtype=torch.float32, device=flat.device)
             self._adam.state[flat] = {"step": count, **{moment: torch.zeros_like(flat) for moment in MOMENTS}}
@@ -160,9 +202,24 @@ class Engine:
             parameter.set_full_hp_param(value, moment)
             return
         # DeepSpeed's own setter fails on a tensor whose size the ranks do not divide.
-        size = parameter.ds_tensor.numel()
-        own = value.flatten()[size * self.layout.rank :][:size]
-        own = F.pad(own, (0, size - len(own)))
+        own = self._partition(parameter, value)
         self._zero.set_local_hp_param(own, parameter, moment)
         if moment is None:
             parameter.ds_tensor.data.copy_(own)
+
+    def _partition(self, parameter: Any, value: Tensor) -> Tensor:
+        """The part of a value that this rank holds under ZeRO-3."""
+        size = parameter.ds_tensor.numel()
+        own = value.flatten()[size * self.layout.rank :][:size]
+        return F.pad(own, (0, size - len(own)))
+
+    def _load_frozen(self, decoder: Decoder, weights: Weights) -> None:
+        """Frozen weights have no fp32 copy, so they are written where the model reads them."""
+        parameter: Any
+        for name, parameter in decoder.named_parameters():
+            if parameter.requires_grad:
+                continue
+            if self.config.parallel.zero == 3:
+                parameter.ds_tensor.data.copy_(self._partition(parameter, weights(name)))
+            else:
+                parameter.data.copy_(weights(name))

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from farspan.config.schema import Config
-from farspan.kernels.linear import product
+from farspan.kernels.ops import linear
 from farspan.parallel import ranks
 from farspan.parallel.shares import check_sp
 
@@ -37,7 +37,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     times = []
     for _ in range(6):
         start = time.perf_counter()
-        product(a, a)[0, 0].item()
+        linear(a, a)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
 

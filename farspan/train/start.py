@@ -23,8 +23,9 @@ from farspan.errors import UserError, require
 from farspan.eval import during
 from farspan.kernels.choose import choose, describe, self_check
 from farspan.parallel import ranks
-from farspan.plan import compute, memory
-from farspan.train import checkpoint, format1, machine
+from farspan.plan import budget, compute, memory
+from farspan.plan.warnings import warnings
+from farspan.train import checkpoint, format1, machine, room
 from farspan.train.checkpoint import Progress
 from farspan.train.stop import STOP_FILE
 
@@ -147,7 +148,8 @@ def _changes(folder: Path, saved: dict[str, Any], config: Config, corpus: Corpus
 
 def _check_fit(config: Config, device: torch.device, world: int) -> None:
     dtype = dtype_of(config.train.precision, device)
-    needed, there = sum(memory.peak(config, world, device.type == "cuda").values()), machine.total_memory(device)
+    here = room.this_machine(device)
+    needed, there = sum(memory.peak(config, here, budget.least(config)).values()), here.memory
     # Short of the plan's own error, try: a failed allocation is reported too. A CPU's kernel would just kill the run.
     require(
         needed < 1.25 * there,
@@ -181,5 +183,5 @@ def announce(config: Config, epoch: int | None, device: torch.device, layout: ra
             errors[describe(kernel)] = max(errors.get(describe(kernel), 0), self_check(kernel, device, dtype, *kind))
     for name, error in errors.items():
         console.say(f"kernel: {name}, within {error:.0e} of the reference")
-    for warning in compute.warnings(config, layout.dp):
+    for warning in warnings(config, layout.dp):
         console.warn(warning)

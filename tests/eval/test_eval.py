@@ -57,7 +57,7 @@ def test_passages_hold_every_token_once(prefix, monkeypatch):
 
 
 def test_chunks_do_not_change_the_loss(monkeypatch):
-    monkeypatch.setattr(scoring, "chunk_tokens", lambda device: 7)
+    monkeypatch.setattr(scoring, "inference_chunk", lambda device: 7)
     decoder, tokens = tiny_model(), random_tokens(50)
     expected = losses(decoder.logits(tokens), tokens).mean().item()
     assert perplexity.evaluate(Scorer(decoder, CPU), [tokens])["loss"] == pytest.approx(expected, rel=1e-5)

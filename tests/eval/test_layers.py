@@ -36,7 +36,7 @@ def test_a_trial_costs_what_a_model_built_with_its_pattern_does(settings):
 def test_the_only_layers_whose_attention_is_used_stay_full(needed):
     built = tiny_model("model.layers=6").requires_grad_(False)
     for index, block in enumerate(built.blocks):
-        block.out *= 8 * (index in needed)
+        block.attention.out.weight *= 8 * (index in needed)
     report = layers.choose(built, PROBE, len(needed))
     assert report["full_layers"] == needed
     assert report["rounds"][-1]["text_divergence"] == pytest.approx(0, abs=1e-6)

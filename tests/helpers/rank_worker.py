@@ -7,6 +7,7 @@ from unittest import mock
 
 from tiny import tiny_config
 
+from farspan.model.cache import Cache
 from farspan.parallel import ranks
 from farspan.parallel.exchange import Exchange
 from farspan.train.engine import Engine
@@ -18,13 +19,16 @@ VARIANTS = {
     "halo": mock.patch.object(Exchange, "receive", lambda self: tuple(0 * x for x in receive(self))),
     # As in a real model: many buckets and groups, and matrices that are larger than either.
     "buckets": mock.patch("farspan.kernels.sizes.bucket", lambda *_: 10_000),
+    "offloaded": mock.patch.object(Cache, "_with_later_gradient", lambda self, layer, chunk, gradient: gradient),
+    # As on a device with no memory to spare: attention is computed again wherever it is needed again.
+    "tight": mock.patch("farspan.plan.budget.SPENDABLE", 0),
     "none": mock.patch.dict({}),
 }
 
 if __name__ == "__main__":
     path, results = Path(sys.argv[-1]), {}
     for case in json.loads(path.read_text()):
-        overrides = [word for word in case.split() if "=" in word]
+        overrides = [word.replace("FOLDER", str(path.parent / "keys")) for word in case.split() if "=" in word]
         with VARIANTS[next((word for word in case.split() if word in VARIANTS), "none")]:
             results[case] = verify([tiny_config(*overrides)])
     if ranks.layout(1).rank == 0:

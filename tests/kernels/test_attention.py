@@ -10,7 +10,7 @@ import farspan
 from farspan.errors import UserError
 from farspan.kernels import cpu, reference
 from farspan.kernels.choose import relative_error, self_check
-from farspan.model.attend import Rule, attend_at
+from farspan.model.attend import AttentionSpec, attend_at
 
 KERNELS = ["cpu", "reference"]
 
@@ -74,7 +74,9 @@ def test_sinks_and_alibi_match_fp64(seed, kernel):
     tensors = inputs(sum(lengths), sum(lengths), 6, 2, 8, seed) + [torch.randn(6, dtype=torch.float64)] * learned
 
     def ours(q, k, v, logits=None):
-        return attend_at((0, *accumulate(lengths)), 0, q, k, v, Rule(0, kernel, window, sink_tokens, slopes, logits))
+        return attend_at(
+            (0, *accumulate(lengths)), 0, q, k, v, AttentionSpec(0, kernel, window, sink_tokens, slopes, logits)
+        )
 
     def oracle(q, k, v, logits=None):
         return dense_attention(q, k, v, lengths, window, sink_tokens, slopes, logits)

@@ -13,7 +13,7 @@ from farspan.kernels.choose import TOLERANCE, choose, self_check
 from farspan.kernels.gpu import Workload
 from farspan.kernels.loss import summed_loss
 from farspan.kernels.mask import Mask
-from farspan.model.attend import Packed
+from farspan.model.attend import WholeRow
 from farspan.model.decoder import Decoder
 
 REAL = not os.environ.get("GPU_CHECK_ON_CPU")
@@ -101,7 +101,7 @@ def test_a_step_neither_recompiles_nor_waits_as_documents_change(name, monkeypat
 
     def step(lengths):
         batch = random_row(lengths, 256).to(DEVICE)
-        loss = model(batch, Packed(batch.bounds), partial(summed_loss, targets=batch.targets, compile=True))
+        loss = model(batch, WholeRow(batch.bounds), partial(summed_loss, targets=batch.targets, compile=True))
         loss.backward()
         return loss
 

@@ -6,11 +6,10 @@ from tiny import random_row, random_tokens, tiny_config, tiny_model
 from torch.nn import functional as F
 
 from farspan.batch import NO_TARGET, Batch
-from farspan.kernels import fused, loss
+from farspan.kernels import dense, loss, ops
 from farspan.kernels.choose import relative_error
-from farspan.kernels.linear import linear, product
-from farspan.model import decoder
-from farspan.model.attend import Packed
+from farspan.kernels.ops import linear
+from farspan.model.attend import WholeRow
 from farspan.verify import compare
 
 
@@ -31,7 +30,7 @@ def test_each_layer_takes_its_own_window():
 
 def test_packed_documents_do_not_leak():
     model, row = tiny_model(), Batch.pack([[5, 6, 7], [8, 9]])
-    torch.testing.assert_close(model(row, Packed(row.bounds), linear)[3:], model.logits([8, 9]))
+    torch.testing.assert_close(model(row, WholeRow(row.bounds), linear)[3:], model.logits([8, 9]))
     assert row.targets[2] == NO_TARGET
 
 
@@ -56,15 +55,16 @@ def gradients(value, leaves):
 
 
 @pytest.mark.parametrize("share", [0, 0.3])
-def test_the_sliced_loss_equals_the_plain_one(share):
+@pytest.mark.parametrize("vocabulary", [5000, 5001])
+def test_the_sliced_loss_equals_the_plain_one(share, vocabulary):
     torch.manual_seed(0)
-    hidden, head = torch.randn(1100, 24, requires_grad=True), torch.randn(5000, 24, requires_grad=True)
-    targets, taught = torch.randint(5000, (1100,)), (torch.randn(1100, 8), torch.randn(5000, 8))
+    hidden, head = torch.randn(1100, 24, requires_grad=True), torch.randn(vocabulary, 24, requires_grad=True)
+    targets, taught = torch.randint(vocabulary, (1100,)), (torch.randn(1100, 8), torch.randn(vocabulary, 8))
     targets[::7] = NO_TARGET
     log_p, kept = (hidden.double() @ head.double().T).log_softmax(-1), targets != NO_TARGET
     divergence = F.kl_div(log_p[kept], (taught[0] @ taught[1].T).double().softmax(-1)[kept], reduction="sum")
     plain = (1 - share) * F.nll_loss(log_p, targets, reduction="sum") + share * divergence
-    ours = loss.summed_loss(hidden, head, targets, (*taught, share) if share else None)
+    ours = loss.summed_loss(hidden, head, targets, loss.Teacher(*taught, share) if share else None)
     pairs = zip(gradients(0.37 * ours, (hidden, head)), gradients(0.37 * plain, (hidden, head)), strict=True)
     assert max(relative_error(*pair) for pair in pairs) < 1e-5
 
@@ -77,12 +77,12 @@ def test_the_loss_never_holds_all_logits():
 
 
 def model_gradients(model, row):
-    total = model(row, Packed(row.bounds), lambda hidden, head: loss.summed_loss(hidden, head, row.targets))
+    total = model(row, WholeRow(row.bounds), lambda hidden, head: loss.summed_loss(hidden, head, row.targets))
     return gradients(total, list(model.parameters()))
 
 
 def test_the_tuned_cpu_step_equals_plain_autograd(monkeypatch, either_library):
-    """Large enough for slices, oneDNN and the hand-written backward passes."""
+    """Large enough for slices and oneDNN."""
     shape = (
         "model.layers=2",
         "model.pattern=LF",
@@ -95,10 +95,7 @@ def test_the_tuned_cpu_step_equals_plain_autograd(monkeypatch, either_library):
     )
     row = random_row([1100, 30, 200], 1400)
     ours = model_gradients(tiny_model(*shape), row)
-    monkeypatch.setattr(fused, "_by_hand", lambda: False)
-    monkeypatch.setattr(decoder, "CPU_SLICE", 10**6)
-    for module in (fused, decoder):
-        monkeypatch.setattr(module, "linear", F.linear)
+    monkeypatch.setattr(ops, "cpu_dense", dense)  # as on a GPU
     plain = model_gradients(tiny_model(*shape, "model.kernel=reference", dtype=torch.float64), row)
     assert max(map(relative_error, ours, plain)) < 1e-5
 
@@ -126,16 +123,17 @@ def test_the_compiled_step_is_exact_and_does_not_recompile_for_new_documents():
         "model.layers=1",
         "model.pattern=L",
         "data.length=40",
-        "train.rows=3",
+        "train.rows=5",
         "train.micro_rows=1",
         "train.compile=true",
         "parallel.zero=3",
     )
-    rows = [[random_tokens(n, n) for n in lengths] for lengths in ([40], [7, 33], [1, 2, 20])]
+    rows = [[random_tokens(n, n) for n in lengths] for lengths in ([40], [7, 33], [1, 2, 20], [3, 9], [17])]
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     assert max(compare(config, rows)["errors"].values()) < 1e-5
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 3  # the halves of a layer, and the loss
+    # The halves of a layer and the loss; then the last two again, for any number of targets.
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 5
 
 
 def test_a_frequent_tokens_gradient_does_not_stall_in_bf16(either_library):
@@ -145,11 +143,3 @@ def test_a_frequent_tokens_gradient_does_not_stall_in_bf16(either_library):
         model_gradients(tiny_model(*shape, dtype=dtype), row)[1] for dtype in (torch.bfloat16, torch.float32)
     )
     assert relative_error(half, whole) < 3e-2
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_a_matrix_of_another_type_is_converted_block_by_block(either_library, dtype):
-    torch.manual_seed(0)
-    x, weight, bias = torch.randn(5, 3000), torch.randn(1500, 3000).to(dtype), torch.randn(1500)
-    expected = F.linear(x.double(), weight.double(), bias.double()).float()
-    torch.testing.assert_close(product(x, weight, bias), expected, atol=1e-3, rtol=0)

@@ -11,8 +11,8 @@ from farspan.batch import Batch
 from farspan.config.export import to_config
 from farspan.config.model import RopeConfig
 from farspan.errors import UserError
-from farspan.model.attend import Packed
-from farspan.model.positions import amplitude, frequencies, rotate, turn
+from farspan.model.attend import WholeRow
+from farspan.model.positions import amplitude, frequencies, position_tables, rotate
 
 SCALINGS = ["linear", "dynamic", "yarn", "llama3"]
 
@@ -48,7 +48,7 @@ def test_rotations_match_transformers(settings):
     batch = Batch.pack([random_tokens(500)])
     theirs = LlamaRotaryEmbedding(transformers.AutoConfig.for_model(**to_config(config, 200)))
     cos, sin = theirs(torch.zeros(1), batch.positions[None])
-    ours = turn(config, "F", batch)
+    ours = position_tables(config, batch)[0]
     assert_close(ours.cos[:, 0], cos[0], atol=2e-4, rtol=0)
     assert_close(ours.sin[:, 0, 32:], sin[0, :, 32:], atol=2e-4, rtol=0)
 
@@ -73,7 +73,7 @@ def test_positions_are_not_rounded_in_bf16():
 
     def attend(q, k, v, rule):
         keys.append(k)
-        return Packed(batch.bounds)(q, k, v, rule)
+        return WholeRow(batch.bounds)(q, k, v, rule)
 
     model(batch, attend, lambda hidden, head: hidden)
     model(Batch.pack([[0]] * 4), attend, lambda hidden, head: hidden)
@@ -81,7 +81,7 @@ def test_positions_are_not_rounded_in_bf16():
     angles = torch.tensor([[[p * 1e4 ** (-i / 4) for i in range(4)]] for p in positions.tolist()], dtype=torch.float64)
     expected = torch.complex(*plain.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
     assert_close(turned, torch.cat([expected.real, expected.imag], -1), atol=1e-6, rtol=2**-8)
-    cos, sin, _ = turn(model.config, "L", batch)
+    cos, sin, _ = position_tables(model.config, batch)[0]
     assert rotate(torch.eye(8)[[1, 1, 1, 1], None], cos, sin)[3, 0, 1] == pytest.approx(math.cos(1e5), abs=1e-6)
 
 

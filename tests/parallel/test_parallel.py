@@ -36,10 +36,31 @@ def grid(sp):
             yield f"parallel.sp={sp} parallel.zero={zero + 1} model.pattern={PATTERNS[pattern]} {HEADS[heads]}"
 
 
+def chunk_grid(sp):
+    places = ["null", "host", "FOLDER"]
+    for zero, place, heads in product(range(3), repeat=3):
+        if (zero + place + heads + sp) % 3 == 0 or os.environ.get("FARSPAN_FULL_GRID"):
+            layout = f"parallel.sp={sp} parallel.zero={zero + 1} train.chunk=48 parallel.offload_keys={places[place]}"
+            yield f"{layout} model.pattern=FLF {HEADS[heads]}"
+
+
+LORA = "train.lora.rank=4"
+CHUNKED = "parallel.sp=2 train.chunk=48"
+# What a GPU runs. One shape, so that it compiles once.
+AS_ON_A_GPU = f"train.compile=true train.precision=bf16 train.recompute=true {CHUNKED} model.pattern=LF {SINKS}"
 CASES = {
     1: [*BUCKETS[:3], "model.pattern=LF"],
     2: [
         *grid(2),
+        *chunk_grid(2),
+        *(f"parallel.zero={zero} {AS_ON_A_GPU}" for zero in (1, 2, 3)),
+        *(f"parallel.zero={zero} parallel.sp=2 model.pattern=LF {LORA} {EXTRAS}" for zero in (1, 2, 3)),
+        f"parallel.zero=3 {LORA} {CHUNKED} train.recompute=true model.pattern=FL {SINKS}",
+        f"parallel.zero=2 {LORA} train.precision=bf16 parallel.offload=true model.pattern=F",
+        f"{CHUNKED} train.distill=0.5 parallel.offload_keys=FOLDER model.pattern=FL",
+        f"{CHUNKED} model.pattern=FL {SINKS} model.positions.local=alibi model.positions.full=alibi",
+        f"tight {CHUNKED} train.recompute=true model.pattern=FL {SINKS}",
+        f"tight parallel.sp=2 parallel.zero=3 train.recompute=true model.pattern=FL {SINKS}",
         *(f"parallel.zero={zero} {EXTRAS}" for zero in (1, 2, 3)),
         *(f"parallel.zero={zero} train.chunk=1 model.pattern=LF {SINKS}" for zero in (1, 2, 3)),
         *(f"parallel.zero={zero} parallel.sp=2 train.recompute=true model.pattern=LF {SINKS}" for zero in (1, 3)),
@@ -52,10 +73,20 @@ CASES = {
         f"parallel.sp=2 model.pattern=LF {NO_ROPE} {SINKS}",
         "parallel.sp=2 model.pattern=F model.positions.full=alibi",
     ],
-    3: [*grid(3), f"parallel.sp=3 parallel.zero=3 model.pattern=LF {SINKS} {EXTRAS}", *BUCKETS[:2]],
-    4: [*grid(4), *grid(2), f"parallel.sp=4 model.pattern=LF {SINKS}"],
+    3: [*grid(3), *chunk_grid(3), f"parallel.sp=3 parallel.zero=3 model.pattern=LF {SINKS} {EXTRAS}", *BUCKETS[:2]],
+    4: [
+        *grid(4),
+        *chunk_grid(4),
+        f"{CHUNKED} parallel.zero=3 model.pattern=LF {SINKS}",
+        *grid(2),
+        f"parallel.sp=4 model.pattern=LF {SINKS}",
+    ],
 }
-FAULTS = ["parallel.sp=2 model.pattern=L factor", "parallel.sp=2 model.pattern=L halo"]
+FAULTS = [
+    "parallel.sp=2 model.pattern=L factor",
+    "parallel.sp=2 model.pattern=L halo",
+    f"{CHUNKED} parallel.offload_keys=FOLDER model.pattern=LF offloaded",
+]
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ import farspan
 from farspan import store
 from farspan.config.load import load_stages
 from farspan.errors import UserError
-from farspan.train import engine, loop, step
+from farspan.train import loop, step
 from farspan.train.stop import Stop
 
 
@@ -58,7 +58,7 @@ def test_a_run_learns_and_leaves_its_record(unbroken, job):
     assert all(records[-1][key] > 0 for key in ("grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory_bytes"))
     assert [path.name for path in store.checkpoints(unbroken)] == [f"step-{n:08d}" for n in (12, 8, 4)]
     assert load_stages(unbroken / "config.yaml") == load_stages(job, [f"run.dir={unbroken}", "model.vocab_size=300"])
-    assert torch.equal(farspan.load(unbroken).embed, final_tensors(unbroken)["embed"])
+    assert torch.equal(farspan.load(unbroken).embed.weight, final_tensors(unbroken)["embed.weight"])
 
 
 @pytest.mark.parametrize(
@@ -78,13 +78,6 @@ def test_many_buckets_and_groups_change_nothing_and_resume_exactly(train, unbrok
     resumed, whole = train(*settings.split()), train(*settings.split(), name="whole")
     assert_same_tensors(resumed, whole)
     torch.testing.assert_close(final_tensors(whole), final_tensors(unbroken), atol=1e-4, rtol=0)
-
-
-def test_the_norm_of_a_large_gradient_is_exact(unbroken):
-    generator = torch.Generator().manual_seed(0)
-    gradient = torch.randn(4000, 5001, generator=generator) * torch.rand(4000, 5001, generator=generator) ** 8
-    exact = math.hypot(gradient.double().norm(), 2)  # torch's own norm in fp32 is off by 1e-3
-    assert engine._norm([gradient, torch.ones(4)]).item() == pytest.approx(exact, rel=2e-6)
 
 
 @pytest.mark.parametrize("fatal", [1, 3])

@@ -1,0 +1,6 @@
+"""All code that exists for a CPU alone. As a module, this package is the attention back end `cpu`."""
+
+from farspan.kernels.cpu.attention import backward, forward
+from farspan.kernels.cpu.tuning import tune
+
+__all__ = ["backward", "forward", "tune"]
