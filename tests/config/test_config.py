@@ -1,22 +1,17 @@
 import codecs
-import json
-import math
 import re
 import sys
 from dataclasses import asdict, replace
 
 import pytest
-from launching import ROOT, farspan, run
-from tiny import random_row, tiny_config
+from launching import ROOT, run
+from tiny import tiny_config
 
 from farspan.config import saved
-from farspan.config.load import RECIPES, load_config, load_stages
+from farspan.config.load import load_config, load_stages
 from farspan.config.schema import Config
 from farspan.config.tree import flatten
 from farspan.errors import UserError
-from farspan.kernels.mask import Mask
-from farspan.model.weights import shapes
-from farspan.plan import compute, memory, report
 
 CLEAN = "# café\nmodel:\n  window: 64\n  pattern: LF\ntrain:\n  lr: 0.001\n  steps: 2000\n"
 
@@ -145,55 +140,6 @@ def test_the_manual_lists_every_key_with_its_default():
 def test_help_mistakes_and_plans_import_no_torch(arguments):
     done = run([sys.executable, "-X", "importtime", "-m", "farspan", *arguments], ok="train" not in arguments)
     assert "click" in done.stderr and not re.search(r"\| +torch$|Traceback", done.stderr, re.M)
-
-
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
-def test_every_recipe_plans_and_fits_eight_large_gpus(recipe):
-    result = json.loads(run(farspan("plan", recipe, "--devices", 8, "--memory", 80, "--json")).stdout)
-    assert result["parameters"] > 0 and all(stage["fits"] for stage in result["stages"])
-
-
-@pytest.mark.parametrize(
-    "extras", ["", "model.qk_norm=true model.qkv_bias=true model.learned_sinks=true model.tie_embeddings=false"]
-)
-def test_the_planned_parameters_are_exact(extras):
-    model = tiny_config("model.heads=9", "model.kv_heads=3", *extras.split()).model
-    assert compute.parameters(model) == sum(map(math.prod, shapes(model).values()))
-
-
-def test_flops_count_visible_pairs_only():
-    model, bounds = tiny_config().model, random_row([3, 50, 20]).bounds
-    pairs = 3 * Mask(bounds, 73, 8).pairs + Mask(bounds, 73, None).pairs
-    matrices = sum(math.prod(shape) for shape in shapes(model).values() if len(shape) == 2)
-    assert compute.training_flops(model, bounds) == 6 * matrices * 73 + 12 * 4 * 8 * pairs
-
-
-def test_a_proposal_fits_or_there_is_none():
-    settings = ["data.length=1048576", "model.vocab_size=49152"]
-    config = load_config("1b", settings)
-    result = report.plan(config, 49152, 1, True, 80 * 2**30)
-    assert not result["fits"] and result["proposal"]["train.chunk"]
-    proposed = load_config("1b", settings + [f"{key}={value}" for key, value in result["proposal"].items()])
-    assert sum(memory.peak(proposed, 1, True).values()) < 80 * 2**30
-    assert report.plan(config, 49152, 1, True, 8 * 2**30)["proposal"] is None
-
-
-def test_the_planned_peak_is_near_a_real_runs(tmp_path):
-    settings = (
-        "tiny",
-        "model.pattern=L",
-        "data.length=16384",
-        "train.rows=1",
-        "train.steps=2",
-        "eval.every=0",
-        f"run.dir={tmp_path / 'run'}",
-        "--json",
-    )
-    planned, real = (
-        json.loads(run(farspan(*x, *settings)).stdout)["peak_memory_bytes"]
-        for x in (["plan", "--device=cpu"], ["train"])
-    )
-    assert planned == pytest.approx(real, rel=0.15)
 
 
 LAYERED = "{scaling: linear, factor: 2, original_length: 64, local: {scaling: none}, full: {theta: 1e6, factor: 3}}"

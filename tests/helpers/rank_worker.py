@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -25,11 +26,19 @@ VARIANTS = {
     "none": mock.patch.dict({}),
 }
 
+
+def distilled(config):
+    """`verify` makes its own teacher, so none is named."""
+    return replace(config, train=replace(config.train, distill=0.5))
+
+
 if __name__ == "__main__":
     path, results = Path(sys.argv[-1]), {}
     for case in json.loads(path.read_text()):
         overrides = [word.replace("FOLDER", str(path.parent / "keys")) for word in case.split() if "=" in word]
         with VARIANTS[next((word for word in case.split() if word in VARIANTS), "none")]:
-            results[case] = verify([tiny_config(*overrides)])
+            results[case] = verify(
+                [distilled(tiny_config(*overrides)) if "distilled" in case else tiny_config(*overrides)]
+            )
     if ranks.layout(1).rank == 0:
         path.with_suffix(".out").write_text(json.dumps(results))

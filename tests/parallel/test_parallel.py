@@ -57,7 +57,7 @@ CASES = {
         *(f"parallel.zero={zero} parallel.sp=2 model.pattern=LF {LORA} {EXTRAS}" for zero in (1, 2, 3)),
         f"parallel.zero=3 {LORA} {CHUNKED} train.recompute=true model.pattern=FL {SINKS}",
         f"parallel.zero=2 {LORA} train.precision=bf16 parallel.offload=true model.pattern=F",
-        f"{CHUNKED} train.distill=0.5 parallel.offload_keys=FOLDER model.pattern=FL",
+        f"{CHUNKED} distilled parallel.offload_keys=FOLDER model.pattern=FL",
         f"{CHUNKED} model.pattern=FL {SINKS} model.positions.local=alibi model.positions.full=alibi",
         f"tight {CHUNKED} train.recompute=true model.pattern=FL {SINKS}",
         f"tight parallel.sp=2 parallel.zero=3 train.recompute=true model.pattern=FL {SINKS}",
