@@ -92,5 +92,7 @@ def _case(row: Row) -> list[str]:
         "planned_memory_bytes": console.size,
     }
     outcome = next((word for word in ("failed", "out_of_memory", "skipped") if word in row), "ok")
+    if "ms_per_token" in row:
+        outcome = f"{row['ms_per_token']:.1f} ms a token"
     figures = [shown(row[key]) if key in row else "" for key, shown in columns.items()]
     return [row["case"], *figures, outcome.replace("_", " ")]

@@ -46,7 +46,6 @@ class _Rules(NamedTuple):
     slopes: Tensor | None
 
     def window(self, unlimited: int | None = -1) -> dict[str, Any]:
-        # With both sides unlimited, a lone query takes the libraries' path that splits the keys over the whole card.
         if self.left is None:
             return {"window_size_left": unlimited, "window_size_right": unlimited}
         return {"window_size_left": self.left, "window_size_right": 0}
@@ -60,7 +59,9 @@ def _bounds(mask: Mask, device: torch.device, copies: int) -> _Bounds:
     else:  # each copy of the keys is a document
         keys = np.arange(copies + 1) * mask.keys
         queries = np.arange(copies + 1) * mask.queries // copies
-    longest_queries, longest_keys = int(np.diff(queries).max()), int(np.diff(keys).max())
+    # A bound of 1 would take the libraries' path for decoding, whose lse has had another layout in some releases.
+    longest_queries = max(int(np.diff(queries).max()), 2)
+    longest_keys = int(np.diff(keys).max())
     return _Bounds(gpu.upload(queries, device), gpu.upload(keys, device), longest_queries, longest_keys)
 
 
@@ -190,9 +191,8 @@ class _Three(_Flash):
         return None
 
     def _forward(self, inputs: list[Tensor], rules: _Rules) -> Any:
-        splits = 0 if rules.bounds.max_seqlen_q == 1 else 1  # 0 lets it choose
         options = {**rules.bounds._asdict(), **rules.window(), "is_causal": rules.causal}
-        return self.library.fwd(*inputs, **options, num_splits=splits)
+        return self.library.fwd(*inputs, **options, num_splits=1)
 
     def _backward(self, inputs: list[Tensor], rules: _Rules) -> Any:
         gradients = [x.new_empty(x.shape) for x in inputs[1:4]]

@@ -21,6 +21,7 @@ def documents(q, k, cu_q, cu_k, max_q, max_k, causal, left, right, scale=None, s
     """Each document's queries, keys, scale and bias [H, t, s], by the rules of FlashAttention-2's C++."""
     assert cu_q.dtype == cu_k.dtype == torch.int32 and (cu_q[-1], cu_k[-1]) == (len(q), len(k))
     assert max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max() and type(max_q) is type(max_k) is int
+    assert max_q > 1  # or it would take its path for decoding
     launches.append((cu_k.diff().tolist(), max_k))
     left, right = -1 if left >= max_k else left, 0 if causal else right
     for (q0, q1), (k0, k1) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
