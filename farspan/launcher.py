@@ -29,7 +29,7 @@ def rank() -> int:
 
 def local_size() -> int:
     """The ranks on this node, as DeepSpeed or torchrun gives them."""
-    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def local_rank() -> int:

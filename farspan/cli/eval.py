@@ -115,18 +115,30 @@ def retrieval(
 
 def _models(words: Sequence[str], *also: str) -> list["Candidate"]:
     """Each MODEL with the overrides after it. `also` names the keys that the command reads, besides the model's."""
-    from farspan.cli.models import settings, tokenizer_of
-    from farspan.eval.compare import Candidate
-
     groups: list[list[str]] = []
     for word in words:
         if "=" not in word or Path(word).is_dir():
             groups.append([])
         require(groups, f"`{word}` comes before any MODEL; put each model first and its overrides after it")
         groups[-1].append(word)
-    configs = {" ".join(group): settings(group[0], group[1:], "parallel.sp", *also) for group in groups}
-    require(len(configs) == len(groups), "a model is listed twice; give the second its own overrides, or leave it out")
-    return [Candidate(name, config, tokenizer_of(config)) for name, config in configs.items()]
+    repeated = len(set(map(tuple, groups))) < len(groups)
+    require(not repeated, "a model is listed twice; give the second its own overrides, or leave it out")
+    return [_model(group, *also) for group in groups]
+
+
+def _model(words: list[str], *also: str) -> "Candidate":
+    from farspan.cli.models import settings, tokenizer_of
+    from farspan.eval.compare import Candidate
+
+    overrides, offload_keys = [], None
+    for word in words[1:]:
+        key, _, value = word.partition("=")
+        if key == "parallel.offload_keys":  # a config takes it only with train.chunk, which means nothing here
+            offload_keys = None if value in ("", "null") else value
+        else:
+            overrides.append(word)
+    config = settings(words[0], overrides, "parallel.sp", "parallel.offload_keys", *also)
+    return Candidate(" ".join(words), config, tokenizer_of(config), offload_keys)
 
 
 def _deliver(reports: "Reports", folder: Path, kind: str, as_json: bool) -> None:

@@ -30,9 +30,10 @@ class Command(click.Command):
         try:
             if ctx.parent is None:
                 launcher.keep_to_given_cards()
+                launcher.follow()
             return super().invoke(ctx)
         except click.ClickException as error:
-            error.message = console.plain(error.message)
+            error.message = console.plain(error.message)  # type: ignore[misc]
             raise
         except (click.exceptions.Exit, click.Abort):
             raise

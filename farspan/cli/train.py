@@ -23,7 +23,6 @@ def train(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """
     from farspan.config.load import load_stages
 
-    launcher.follow()
     stages = load_stages(config, overrides)
 
     from farspan.train import loop

@@ -1,7 +1,8 @@
 """Several models measured alike. Mistakes are found before torch is imported or a model is loaded."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from farspan import console
@@ -24,15 +25,19 @@ class Candidate:
     name: str
     config: Config
     tokenizer: Tokenizer
+    offload_keys: str | None = None  # as parallel.offload_keys; evaluation always goes in chunks
 
-    def scorer(self) -> "Scorer":
+    @contextmanager
+    def scorer(self) -> Iterator["Scorer"]:
         from farspan.eval.scoring import Scorer
         from farspan.model.load import from_config
+        from farspan.model.shelf import open_shelf
         from farspan.parallel import ranks
 
         device = ranks.connect()
         layout = ranks.layout(self.config.parallel.sp)
-        return Scorer(from_config(self.config, device), device, layout)
+        with closing(open_shelf(self.offload_keys, device)) as shelf:
+            yield Scorer(from_config(self.config, device), device, layout, shelf=shelf)
 
     def documents(self, path: str) -> Iterator[str]:
         from farspan.data.read import documents
@@ -57,24 +62,23 @@ def _perplexity(
 ) -> dict[str, Any]:
     from farspan.eval.perplexity import evaluate, passages
 
-    score = model.scorer()
-
-    def measure(context: int | None) -> dict[str, Any]:
+    def measure(score: "Scorer", context: int | None) -> dict[str, Any]:
         pieces = passages(model.documents(data), model.tokenizer, length, max_tokens)
-        return evaluate(score, _with_progress(pieces, max_tokens), context, len(model.tokenizer.prefix))
+        # The bar counts targets. Each dp rank scores as many as this one, and a cut context runs each token twice.
+        share = score.layout.dp / (2 if context else 1)
+        with console.progress() as bar:
+            task = bar.add_task("perplexity", total=max_tokens)
 
-    # The short pass comes first, as it refuses a context that is too short.
-    truncated = {"truncated": {"context": context, **measure(context)}} if context else {}
-    return {"data": data, "length": length, **measure(None), **truncated}
+            def advance(tokens: int) -> None:
+                done = bar.tasks[0].completed + share * tokens
+                bar.update(task, description=f"{done:,.0f} tokens", completed=done)
 
+            return evaluate(replace(score, advance=advance), pieces, context, len(model.tokenizer.prefix))
 
-def _with_progress(passages: Iterator[Any], total: int | None) -> Iterator[Any]:
-    with console.progress() as bar:
-        task, done = bar.add_task("perplexity", total=total), 0
-        for passage in passages:
-            yield passage
-            done += len(passage) - 1
-            bar.update(task, description=f"{done:,} tokens", completed=done)
+    with model.scorer() as score:
+        # The short pass comes first, as it refuses a context that is too short.
+        truncated = {"truncated": {"context": context, **measure(score, context)}} if context else {}
+        return {"data": data, "length": length, **measure(score, None), **truncated}
 
 
 def retrieval(
@@ -98,6 +102,8 @@ def retrieval(
     reports = {}
     for model, reach in zip(models, reaches, strict=True):
         filler = fillers.get(model.name)
-        report = evaluate(model.scorer(), suite, model.tokenizer, reach or borrowed, filler, generating)
+        with model.scorer() as score:
+            report = evaluate(score, suite, model.tokenizer, reach or borrowed, filler, generating)
+        del score  # so that two models are never on the device at once
         reports[model.name] = {"scoring": "generation" if generating else "teacher-forced", "seed": suite.seed} | report
     return reports

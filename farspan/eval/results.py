@@ -4,6 +4,7 @@ import json
 import os
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
@@ -38,10 +39,14 @@ def save(reports: Reports, folder: Path, kind: str) -> None:
 
     draw = {"perplexity": plots.loss_by_position, "retrieval": plots.heat_map}[kind]
     figures, picture = folder / f"{kind}.json", folder / f"{kind}.png"
-    with FileLock(store.own(folder / ".lock")):  # several jobs may share runs/eval
-        _set_aside(figures, picture)
-        store.replace_file(figures, json.dumps(as_one(reports), indent=1))
-        draw(reports, picture)
+    with TemporaryDirectory(dir=folder, suffix=".partial") as name:
+        draft = Path(name)
+        store.replace_file(draft / figures.name, json.dumps(as_one(reports), indent=1))
+        draw(reports, draft / picture.name)
+        with FileLock(store.own(folder / ".lock")):  # several jobs may share runs/eval
+            _set_aside(figures, picture)
+            for file in (figures, picture):
+                (draft / file.name).rename(file)
     console.say(f"wrote {figures} and {picture}")
 
 

@@ -28,7 +28,8 @@ def meet(timeout: timedelta) -> dist.Store:
     # gloo would listen on whatever the host's name resolves to, which on many machines is loopback. For that reason
     # the first node may not know its own address either, so the last rank, which has reached it, tells everyone.
     if launcher.rank() == world - 1:
-        store.set("first node", socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0][4][0])
+        *_, (address, *_) = socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0]
+        store.set("first node", str(address))
     if "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = interface_to(store.get("first node").decode())
     return store

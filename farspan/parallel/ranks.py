@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ def connect() -> torch.device:
         return device
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    if torch.version.cuda:
+        # ZeRO and sequence parallelism each have a communicator, and their kernels overlap. They can deadlock unless
+        # NCCL starts them in the order in which they were issued.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     store, world = network.meet(PATIENCE), world_size()
     own_rank = rank() if world > 1 else 0
     atexit.register(_disconnect)
@@ -104,7 +109,9 @@ def together() -> Iterator[None]:
     first = failures[0]
     if failure and first == own:
         raise failure
-    kinds = {kind.__name__: kind for kind in (OSError, *UserError.__subclasses__())}
+    if first["kind"] == OSError.__name__:
+        raise OSError(first["message"])
+    kinds = {subclass.__name__: subclass for subclass in UserError.__subclasses__()}
     raise kinds.get(first["kind"], UserError)(first["message"])
 
 

@@ -56,7 +56,8 @@ class Watchdog:
     def _exchange(self) -> None:
         count = 0
         with suppress(dist.DistError):  # rank 0 is gone, and with it the pulses
-            store = self.store.clone()  # the main thread holds its connection for as long as it waits for a key
+            # The main thread holds its own connection for as long as it waits for a key.
+            store = self.store.clone()  # type: ignore[attr-defined]
             while not self.closing.wait(TICK_SECONDS):
                 count += 1
                 store.set(f"pulse/{self.rank}", str(count))

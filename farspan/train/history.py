@@ -13,18 +13,27 @@ Record = dict[str, Any]
 
 class History:
     def __init__(self, run: Path) -> None:
-        self.path = run / "metrics.jsonl"
+        self.path = store.own(run / "metrics.jsonl")
+
+    def last_step(self) -> int:
+        """0 if no step was recorded."""
+        return max((record["step"] for record in self.after(0)), default=0)
+
+    def after(self, step: int) -> Iterator[Record]:
+        for _, record in self._lines():
+            if record and record["step"] > step:
+                yield record
 
     def rewind(self, step: int) -> bool:
         """Cut off what came after the checkpoint at `step`. True if that step's own line, written later, is missing."""
-        self.path.touch()
         size = reached = 0
-        with self.path.open("r+b") as file:
-            for line in file:
-                record = _parse(line)
-                if not line.endswith(b"\n") or record.get("step", 0) > step:
-                    break
-                size, reached = size + len(line), record.get("step", reached)
+        for line, record in self._lines():
+            if record and record["step"] > step:
+                break
+            size += len(line)
+            if record:
+                reached = record["step"]
+        with self.path.open("ab") as file:
             file.truncate(size)
         return reached < step
 
@@ -38,13 +47,20 @@ class History:
     def sync(self) -> None:
         store.sync(self.path)
 
-    def after(self, step: int) -> Iterator[Record]:
+    def _lines(self) -> Iterator[tuple[bytes, Record | None]]:
+        """Each line that was written to its end, with its record."""
+        if not self.path.exists():
+            return
         with self.path.open("rb") as file:
-            yield from (record for record in map(_parse, file) if record.get("step", 0) > step)
+            for line in file:
+                if line.endswith(b"\n"):
+                    yield line, _parse(line)
 
 
-def _parse(line: bytes) -> Record:
+def _parse(line: bytes) -> Record | None:
+    """None for a line that a power cut has spoilt, which must not keep a run from resuming."""
     try:
-        return json.loads(line)
-    except ValueError:  # a line torn by a power cut must not keep a run from resuming
-        return {}
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None

@@ -1,7 +1,10 @@
 """What this device can do and has used."""
 
+import os
 import resource
+import shutil
 import sys
+import sysconfig
 import time
 from functools import cache
 from pathlib import Path
@@ -10,6 +13,8 @@ import psutil
 import torch
 
 from farspan.config.schema import Config
+from farspan.device import dtype_of
+from farspan.errors import require
 from farspan.kernels.ops import linear
 from farspan.parallel import ranks
 from farspan.parallel.shares import check_sp
@@ -22,7 +27,39 @@ def start(stages: list[Config]) -> torch.device:
     """Join the ranks on this rank's device, and refuse what the machine cannot do. Call it before preparing data."""
     for stage in stages:
         check_sp(stage.parallel.sp, ranks.world_size())
-    return ranks.connect()
+    device = ranks.connect()
+    with ranks.together():  # nodes may differ
+        for stage in stages:
+            dtype_of(stage.train.precision, device)
+        _check_compiler(stages, device)
+    return device
+
+
+def _check_compiler(stages: list[Config], device: torch.device) -> None:
+    """torch.compile and Triton build C at their first call, and slim images lack what that takes."""
+    on_gpu = device.type == "cuda"
+    if any(on_gpu and stage.model.kernel == "triton" for stage in stages):
+        user, way_out = "model.kernel=triton", "model.kernel=auto"
+    elif any(stage.train.compile or (on_gpu and stage.train.compile is None) for stage in stages):
+        user, way_out = "train.compile", "train.compile=false"
+    else:
+        return
+    # These are the places where Triton, and inductor on a CPU, look.
+    if on_gpu:
+        compiler = os.environ.get("CC") or shutil.which("gcc") or "clang"
+    else:
+        compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    require(
+        shutil.which(compiler),
+        f"{user} needs a compiler, and there is no {compiler}; install one (apt install build-essential), "
+        f"name yours in {'CC' if on_gpu else 'CXX'}, or set {way_out}",
+    )
+    headers = Path(sysconfig.get_path("include", "posix_prefix"))
+    require(
+        (headers / "Python.h").exists(),
+        f"{user} needs Python's headers, and {headers} has none; install them "
+        f"(apt install python{sysconfig.get_python_version()}-dev), or set {way_out}",
+    )
 
 
 @cache
@@ -47,7 +84,8 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "linux":  # there, getrusage starts from the peak of whatever launched this process
-        return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
+        _, _, rest = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")
+        return 1024 * int(rest.split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

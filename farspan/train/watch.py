@@ -1,5 +1,6 @@
 """Everything that shows a run as it goes: the terminal, `metrics.jsonl` and wandb. Only rank 0 writes."""
 
+import sys
 import time
 from dataclasses import asdict
 from datetime import timedelta
@@ -65,4 +66,4 @@ class Watch:
 
     def close(self) -> None:
         self.bar.stop()
-        self.dashboard.close()
+        self.dashboard.close(failed=sys.exception() is not None)

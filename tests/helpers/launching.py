@@ -6,7 +6,10 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -26,7 +29,19 @@ def farspan(*arguments):
 
 
 def environment(more=None):
-    return os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"} | (more or {})
+    """A value of None unsets a variable."""
+    merged = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"} | (more or {})
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def listening(process):
+    """The addresses on which a process that we started, and those under it, accept connections."""
+    addresses = set()
+    with suppress(psutil.Error):  # one of them has just ended
+        top = psutil.Process(process.pid)
+        for member in [top, *top.children(recursive=True)]:
+            addresses |= {each.laddr.ip for each in member.net_connections() if each.status == psutil.CONN_LISTEN}
+    return addresses
 
 
 def wait_until(condition, process=None, seconds=180):

@@ -5,12 +5,14 @@ FARSPAN_FULL_GRID=1 runs every combination of layout, ZeRO stage, pattern and he
 
 import json
 import os
+import subprocess
 import sys
+import time
 from functools import cache
 from itertools import product
 
 import pytest
-from launching import ROOT, deepspeed, farspan, run
+from launching import ROOT, deepspeed, farspan, listening, run
 
 from farspan.kernels.mask import Mask
 from farspan.parallel.shares import full_shares
@@ -128,8 +130,15 @@ ranks.connect(), ranks.layout(2), ranks.gather(1), count()
     assert (shown.count("any workers: True"), shown.count("any workers: False")) == (2, 2)
 
 
-def test_verify_starts_its_own_ranks():
-    result = json.loads(run(farspan("verify", "tiny", "parallel.sp=2", "parallel.zero=2", "--json")).stdout)
+def test_verify_starts_its_own_ranks_out_of_the_networks_reach():
+    command = farspan("verify", "tiny", "parallel.sp=2", "parallel.zero=2", "--json")
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        addresses = set()
+        while process.poll() is None:
+            addresses |= listening(process)
+            time.sleep(0.2)
+        result = json.load(process.stdout)
+    assert process.returncode == 0 and addresses == {"127.0.0.1"}
     assert result["passed"]
     assert "dp 1 x sp 2, ZeRO-2" in result["cases"][0]["name"]
 
