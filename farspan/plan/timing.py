@@ -130,4 +130,8 @@ def _traffic_seconds(config: Config, machine: Machine, budget: Budget, rates: Ra
 
 def _update_seconds(config: Config, machine: Machine, rates: Rates) -> float:
     own = compute.trained_parameters(config) / machine.devices
-    return own / (HOST_UPDATES if config.parallel.offload and machine.gpu else rates.updates)
+    if not (config.parallel.offload and machine.gpu):
+        return own / rates.updates
+    # ZeRO-3 adds each backward pass's gradient to the host's. The other stages copy the sum once.
+    copies = memory.step_rows(config, machine.devices) * _chunks(config) if config.parallel.zero == 3 else 1
+    return own / HOST_UPDATES + copies * 2 * 4 * own / PCIE

@@ -1,3 +1,5 @@
+"""What `farspan plan` counts and proposes."""
+
 import json
 import math
 
@@ -7,10 +9,9 @@ from tiny import random_row, tiny_config
 
 from farspan.config.load import RECIPES, load_config
 from farspan.kernels.mask import Mask
+from farspan.model import lora
 from farspan.model.weights import shapes
-from farspan.plan import compute, report
-
-CLEAN = "# café\nmodel:\n  window: 64\n  pattern: LF\ntrain:\n  lr: 0.001\n  steps: 2000\n"
+from farspan.plan import budget, compute, memory, report
 from farspan.plan.hardware import gpus
 
 
@@ -66,3 +67,62 @@ def test_the_planned_peak_is_near_a_real_runs(tmp_path):
         for x in (["plan", "--device=cpu"], ["train"])
     )
     assert planned == pytest.approx(real, rel=0.15)
+
+
+LLAMA = "model.pattern=LLLF", "model.window=4096", "train.rows=1"
+
+
+def llama_plan(machine, *settings):
+    config = load_config("llama-8b-128k", [*LLAMA, "parallel.sp=1", *settings])
+    return report.plan(config, config.model.vocab_size, machine, propose=True)
+
+
+@pytest.mark.parametrize(("devices", "length"), [(1, 2**20), (8, 2**23)])
+def test_a_hybrid_of_8b_has_a_layout_for_a_million_tokens_a_card(devices, length):
+    result = llama_plan(gpus(devices), f"data.length={length}")
+    assert result["proposal"]["parallel.offload_keys"] == "host"
+    assert result["proposal_peak_memory_bytes"] < 72 * 2**30
+    full_layers_keys = 8 * length * 12 * 8 * 128
+    assert full_layers_keys < result["proposal_host_memory_bytes"] < devices * 256 * 2**30
+
+
+def test_a_layout_that_fits_is_never_under_nothing_fits():
+    result = llama_plan(gpus(1), "parallel.offload=true", "train.chunk=8192")
+    assert result["fits"] and result["proposal"]
+
+
+def test_when_nothing_fits_it_gives_the_nearest_miss_and_the_fewest_devices():
+    result = llama_plan(gpus(1, gib=16))
+    assert result["proposal"] is None and result["nearest_miss_peak_memory_bytes"] > 0.9 * 16 * 2**30
+    fewest = result["fewest_devices"]
+    assert llama_plan(gpus(fewest, gib=16))["proposal"] and not llama_plan(gpus(fewest - 1, gib=16))["proposal"]
+
+
+def test_the_device_memory_of_offloaded_keys_does_not_depend_on_the_row():
+    layout = "train.chunk=8192", "parallel.offload_keys=keys", "train.lora.rank=16", "model.pretrained=null"
+    short, long = (llama_plan(gpus(1), *layout, f"data.length={length}") for length in (2**17, 2**20))
+    assert short["peak_memory_bytes"] == long["peak_memory_bytes"]
+    assert long["disk_bytes"] == pytest.approx(8 * short["disk_bytes"], rel=0.01)
+
+
+def test_the_planned_adapters_are_exact():
+    config = tiny_config("model.heads=9", "model.kv_heads=3", "train.lora.rank=5")
+    shapes = lora.adapter_shapes(config.model, config.train.lora)
+    assert compute.trained_parameters(config) == sum(map(math.prod, shapes.values()))
+
+
+def test_spare_memory_goes_on_attention_and_then_on_larger_passes():
+    config = load_config("1b", ["model.vocab_size=49152", "data.length=4096", "train.recompute=true"])
+    roomy = budget.spend(config, gpus(1))
+    assert (roomy.pass_rows, len(roomy.keep_attention)) == (8, 24)
+    least = sum(memory.peak(config, gpus(1), budget.least(config)).values())
+    tight = budget.spend(config, gpus(1, gib=(least + 2**27) / budget.SPENDABLE / 2**30))
+    assert tight.pass_rows == 1 and {5, 11, 17, 23} <= tight.keep_attention < roomy.keep_attention
+
+
+def test_the_job_is_priced():
+    result = json.loads(run(farspan("plan", "1b", "--card", "a100", "--devices", 8, "--json")).stdout)
+    assert result["tokens"] == 20000 * 16 * 32768
+    assert result["device_hours"] == pytest.approx(8 * 20000 * result["step_seconds"] / 3600)
+    assert 0.3 * 312e12 < result["flops_per_second"] < 0.65 * 312e12
+    assert result["checkpoint_bytes"] == 12 * result["parameters"]
