@@ -125,7 +125,9 @@ def _traffic_seconds(config: Config, machine: Machine, budget: Budget, rates: Ra
     values = 2 * (model.heads + model.kv_heads) * model.head_dim * config.data.length / sp * (sp - 1) / sp
     sp_bytes = rows * exchanging * (2 + _first_pass(config)) * values * size
     zero_bytes = compute.zero_bytes_sent(config, machine.devices, -(-rows // budget.pass_rows), size)
-    return (sp_bytes + zero_bytes * (1 - HIDDEN_SHARE * machine.gpu)) / rates.link
+    if machine.gpu and config.parallel.zero > 1:
+        return (sp_bytes + zero_bytes * (1 - HIDDEN_SHARE)) / rates.link
+    return (sp_bytes + zero_bytes) / rates.link
 
 
 def _update_seconds(config: Config, machine: Machine, rates: Rates) -> float:

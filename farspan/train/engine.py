@@ -53,11 +53,10 @@ def deepspeed_config(config: Config, dtype: torch.dtype, device: torch.device, c
         "stage": config.parallel.zero,
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
-        "overlap_comm": True,  # a bucket travels while the backward pass fills the next
+        "overlap_comm": True,  # a bucket travels while the backward pass fills the next; ZeRO-1 ignores it in bf16
     }
     if config.parallel.zero < 3:
         zero["reduce_scatter"] = False  # its own is an all-reduce too, of a copy of the bucket
-        zero["parameter_alignment"] = True  # compiled kernels take it for granted that weights start on 16 bytes
     else:
         # Weights are fetched a layer ahead and let go at once: keeping them is what stages 1 and 2 are for.
         zero["stage3_prefetch_bucket_size"] = compute.layer_matrices(config.model)
@@ -133,12 +132,16 @@ class Engine:
 
     def _optimizer(self) -> torch.optim.AdamW:
         train = self.config.train
-        groups: dict[float, list[Tensor]] = {}
-        for parameter in self.parameters.values():
-            is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) == 2  # ZeRO-3 keeps the shape aside
-            groups.setdefault(train.weight_decay if is_matrix else 0.0, []).append(parameter)
-        by_decay = [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
-        return torch.optim.AdamW(by_decay, betas=(train.beta1, train.beta2), fused=True)
+        groups: dict[tuple[float, str], list[Tensor]] = {}
+        for name, parameter in self.parameters.items():
+            shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 keeps the shape aside
+            decay = train.weight_decay if len(shape) == 2 else 0.0
+            # DeepSpeed lays a group's weights end to end, and compiled kernels assume that each starts on 16 bytes.
+            # So a weight whose size would shift the next one has a group to itself.
+            alone = shape.numel() * self.dtype.itemsize % 16 != 0
+            groups.setdefault((decay, name if alone else ""), []).append(parameter)
+        listed = [{"params": parameters, "weight_decay": decay} for (decay, _), parameters in groups.items()]
+        return torch.optim.AdamW(listed, betas=(train.beta1, train.beta2), fused=True)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add the gradient of `loss`. The ranks' gradients are averaged. `last` marks a step's final call."""

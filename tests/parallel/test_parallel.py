@@ -81,7 +81,10 @@ CASES = {
         *chunk_grid(4),
         f"{CHUNKED} parallel.zero=3 model.pattern=LF {SINKS}",
         *grid(2),
-        f"parallel.sp=4 model.pattern=LF {SINKS}",
+        *(
+            f"parallel.sp=4 model.pattern=LF {SINKS} {more}"
+            for more in ("model.heads=2 parallel.zero=2", "train.precision=bf16")
+        ),
     ],
 }
 FAULTS = [
