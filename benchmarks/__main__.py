@@ -11,8 +11,9 @@ import cpuinfo
 from benchmarks.step import row
 from farspan import console
 
-PARTS = ["attention", "train", "inference", "prepare", "commands", "scripts", "parallel", "long", "memory", "plan"]
-UNTIMED = ["memory", "plan"]
+PARTS = ["attention", "train", "inference", "prepare", "commands", "scripts", "parallel"]
+PARTS += ["recompute", "balance", "long", "chunks", "sft", "memory", "plan"]
+UNTIMED = ["balance", "memory"]
 
 
 def product_rates() -> dict:

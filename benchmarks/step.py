@@ -21,6 +21,7 @@ from typing import Any
 from unittest import mock
 
 MARK = "RESULT "
+IN_A_FOLDER = f"parallel.offload_keys={tempfile.gettempdir()}"
 
 
 def row(case: str, unit: str, ours: float, peer: float | None = None, peer_name: str = "") -> dict[str, Any]:

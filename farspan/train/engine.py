@@ -70,7 +70,8 @@ def deepspeed_config(config: Config, dtype: torch.dtype, device: torch.device, c
     return {
         "train_micro_batch_size_per_gpu": 1,  # `Engine.backward` says where a step ends
         "gradient_clipping": config.train.clip,
-        "bf16": {"enabled": dtype == torch.bfloat16},
+        # Under ZeRO-1, each bf16 gradient joins the fp32 sum as soon as it is made, and is freed.
+        "bf16": {"enabled": dtype == torch.bfloat16, "immediate_grad_update": True},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
