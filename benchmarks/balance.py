@@ -33,6 +33,12 @@ def run(quick: bool, text: str) -> list[dict]:
         by_turns = steps.reshape(-1, ROWS_EACH, RANKS).sum(1).max(1).sum()
         mean = steps.sum() / RANKS
         rows.append(
-            row(f"1b {pattern}, {length:,}", "dearest / mean", by_cost / mean, by_turns / mean, "dealt by turns")
+            row(
+                f"1b {pattern}, {length:,}",
+                "dearest / mean",
+                float(by_cost / mean),
+                float(by_turns / mean),
+                "dealt by turns",
+            )
         )
     return rows
