@@ -27,8 +27,8 @@ from farspan.data.read import documents
 from farspan.data.tokenizer import Tokenizer
 from farspan.eval import perplexity, retrieval, tasks
 from farspan.eval.scoring import Scorer
-from farspan.export import export
 from farspan.generate import Continuation
+from farspan.hf.export import export
 
 CPU = torch.device("cpu")
 STEPS, BATCH = 32, 8  # of decoding

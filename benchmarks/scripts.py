@@ -22,11 +22,12 @@ CHARACTERS, TURNS = 100_000, 3
 def random_model(folder: Path, recipe: str, precision: str, tokenizer: Tokenizer) -> None:
     import transformers
 
-    from farspan.config.export import to_config
     from farspan.config.load import load_config
+    from farspan.hf.choose import choose
+    from farspan.hf.settings import to_config
 
-    model = load_config(recipe, ["model.vocab_size=${data.vocab_size}"]).model
-    config = transformers.AutoConfig.for_model(**to_config(model, 16384))
+    model = load_config(recipe, ["model.vocab_size=${data.vocab_size}", "model.context_length=16384"]).model
+    config = transformers.AutoConfig.for_model(**to_config(choose(model), model))
     transformers.AutoModelForCausalLM.from_config(config, dtype=precision).save_pretrained(folder)
     tokenizer.save(folder)
     for file in folder.iterdir():  # or the disk would be busy with them later

@@ -1,46 +1,56 @@
 """`farspan export`."""
 
+import re
 from pathlib import Path
 
 import click
 
 from farspan import console
 from farspan.cli import shared
+from farspan.errors import require
 
 
 @click.command()
 @click.argument("model")
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("target", metavar="DIR", type=click.Path())
 @shared.overrides_argument
 @shared.json_option
-def export(model: str, folder: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+def export(model: str, target: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Write MODEL into the new folder DIR, as a stock transformers class."""
     from farspan.cli.models import settings, tokenizer_of
-    from farspan.config.export import check_exportable, check_target
-    from farspan.config.pretrained import locate
-    from farspan.errors import require
+    from farspan.data.tokenizer import Tokenizer
+    from farspan.hf.choose import choose
 
-    require("=" not in folder.name or not folder.name.startswith("model."), f"name DIR before the override {folder}")
-    folder = folder.expanduser()
-    check_target(folder)
-    config, tokenizer = settings(model, overrides), None
-    check_exportable(config.model)
-    if config.data.tokenizer or (locate(model, weights=False) / "tokenizer.json").exists():
+    require(
+        not re.match(r"\w+(\.\w+)+=", target),
+        f"name DIR before the override {target}; for a folder of that name, write ./{target}",
+    )
+    config = settings(model, overrides)
+    named, chosen = config.model.family, choose(config.model).model_type
+    require(
+        chosen == named or f"model.family={named}" not in overrides,
+        f"a {named} model cannot compute this one; leave model.family out, and it exports as {chosen}",
+    )
+    tokenizer = None
+    if config.data.tokenizer or Tokenizer.exists(model):
         tokenizer = tokenizer_of(config)
     else:
         console.warn(f"{model} has no tokenizer.json, so the export has none; set data.tokenizer to add one")
 
-    from farspan.export import export
+    from farspan.hf.export import export
 
-    report = export(config, folder, tokenizer)
+    report = export(config, Path(target).expanduser(), tokenizer)
+    for warning in report["warnings"]:
+        console.warn(warning)
     if as_json:
         shared.print_json(report)
         return
     check = report["check"]
     facts = {
-        "folder": folder,
+        "folder": report["folder"],
         "class": report["class"],
         "weights": f"{console.size(report['bytes'])}, {report['dtype']}",
+        "context": f"{report['context_length']:,} tokens",
+        "against transformers": f"relative error {check['error']:.1e} through {check['layers']} layers",
     }
-    facts["against transformers"] = f"relative error {check['error']:.1e} through {check['layers']} layers"
     console.table(["", ""], facts.items())

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from farspan import console
 from farspan.cli import shared
 from farspan.errors import UserError, require
 
@@ -111,7 +112,7 @@ def generate(
 
     def show(text: str) -> None:
         if not as_json:
-            click.echo(text.encode(), nl=False)
+            console.write(text)
 
     outputs = [Text(tokenizer, prompt) for prompt in prompts]
     for step in stream(from_config(config), prompts, max_tokens, sampling, None if ignore_eos else tokenizer.stops):

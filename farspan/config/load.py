@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,13 @@ from farspan import store
 from farspan.config import saved
 from farspan.config.model import SECTIONS, ModelConfig, RopeConfig
 from farspan.config.parse import parse
-from farspan.config.pretrained import settings_of
+from farspan.config.pretrained import RECIPES, settings_of
+from farspan.config.reach import extended
 from farspan.config.schema import SHAPING, Config, TrainConfig
 from farspan.config.tree import Tree, differences, flatten, literal, merge
 from farspan.errors import UserError, require
+from farspan.hf.families import FAMILIES
 
-_PACKAGE = Path(__file__).parents[1]
-RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
 # One run has one folder, one seed and one tokenizer.
 _FIXED = ("run", "wandb", "model.pretrained", "data.tokenizer", "data.vocab_size", "data.validation")
 
@@ -225,6 +225,8 @@ def _build(brought: Tree, layers: list[Tree]) -> Config:
         checked = _typed(TrainConfig, literal(known))
         entry.update({key: getattr(checked, key) for key in known})
     config.check()
+    family = config.model.family
+    require(family is None or family in FAMILIES, f"model.family={family} is none of {', '.join(FAMILIES)}")
     said = merge(*layers).get("model", {})
     if brought and said.keys() - {"pretrained"}:
         for key in {"window", "sink_tokens"} & said.keys():
@@ -233,7 +235,9 @@ def _build(brought: Tree, layers: list[Tree]) -> Config:
                 f"model.{key} has no effect, as {config.model.pretrained} has only full layers; "
                 "add a pattern such as model.pattern=LLLF",
             )
-        _check_shape(_typed(ModelConfig, brought["model"]), config.model)
+        pretrained = _typed(ModelConfig, brought["model"])
+        _check_shape(pretrained, config.model)
+        config = replace(config, model=extended(pretrained, config.model, said))
     return config
 
 
@@ -241,6 +245,8 @@ def _check_shape(pretrained: ModelConfig, model: ModelConfig) -> None:
     changed = differences(pretrained.shape, model.shape)
     if model.learned_sinks:  # these can be added
         changed.pop("learned_sinks", None)
+    if (model.vocab_size or 0) > (pretrained.vocab_size or 0):  # and so can tokens
+        changed.pop("vocab_size")
     listed = "; ".join(f"model.{change}" for change in changed.values())
     require(not changed, f"the weights of {model.pretrained} do not fit the change {listed}; leave that out")
 

@@ -99,6 +99,8 @@ class Layer:
 @dataclass(frozen=True)
 class ModelConfig:
     pretrained: str | None = None  # a run folder, Hugging Face folder or hub id; its shape is the default below
+    family: str | None = None  # the transformers model_type that an export tries first; an import sets it
+    context_length: int | None = None  # tokens that an export says it handles, if its rows were no longer
     layers: int = 4  # decoder layers
     dim: int = 256  # width of the residual stream
     heads: int = 4  # query heads
@@ -126,6 +128,12 @@ class ModelConfig:
     kernel: KernelName = "auto"  # the attention back end
     rope: RopeConfig = field(default_factory=RopeConfig)
     positions: PositionsConfig = field(default_factory=PositionsConfig)
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "ModelConfig":
+        """From keys that are already typed, such as those of a checkpoint."""
+        sections = {"rope": RopeConfig(**settings["rope"]), "positions": PositionsConfig(**settings["positions"])}
+        return cls(**settings | sections)
 
     @cached_property
     def schedule(self) -> list[Layer]:
@@ -174,7 +182,7 @@ class ModelConfig:
         return {name: getattr(self, name) for name in SHAPE_KEYS}
 
     def check(self) -> None:
-        within("model", self, ["dim", "heads", "kv_heads", "head_dim", "mlp_dim"], 1)
+        within("model", self, ["dim", "heads", "kv_heads", "head_dim", "mlp_dim", "context_length"], 1)
         within("model", self, ["layers"], 1, MAX_LAYERS)
         within("model", self, ["vocab_size"], 1, MAX_VOCABULARY)
         within("model", self, ["sink_tokens"], 0, MAX_SINK_TOKENS)

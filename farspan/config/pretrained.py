@@ -1,35 +1,26 @@
 """Where a MODEL is, and the settings that it brings."""
 
-import re
-from functools import cache, partialmethod
 from pathlib import Path
 from typing import Any
 
-from farspan import store
+from farspan import console, store
+from farspan.config.hub import SMALL_FILES, download
+from farspan.config.model import ModelConfig
+from farspan.config.reach import context_length
 from farspan.errors import UserError, require
+from farspan.hf.read import read_settings
 
-# All that is read of a Hugging Face folder, besides the weights.
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "token_ids.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+Tree = dict[str, Any]
+
+_PACKAGE = Path(__file__).parents[1]
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
 
 
 def locate(model: str, weights: bool = True) -> Path:
     """The local folder of a run's newest checkpoint, a checkpoint, a Hugging Face folder or a hub id."""
     path = Path(model).expanduser()
     if not path.is_dir():
-        return _download(model, weights)
+        return download(model, weights)
     folder, *older = store.checkpoints(path) or [path]
     if not is_checkpoint(folder):
         run = (path / "config.yaml").exists() and not (path / "config.json").exists()
@@ -46,8 +37,10 @@ def locate(model: str, weights: bool = True) -> Path:
 
 def is_checkpoint(folder: Path) -> bool:
     """Ours, as opposed to a Hugging Face folder."""
-    ours = (folder / store.MANIFEST).exists() or folder.parent.name == "checkpoints"
-    return ours and not (folder / "config.json").exists()
+    has_manifest, in_a_run = (folder / store.MANIFEST).exists(), folder.parent.name == "checkpoints"
+    if (folder / "config.json").exists():
+        return has_manifest and in_a_run  # a stray config.json does not switch off a checkpoint's manifest
+    return has_manifest or in_a_run
 
 
 def small_files(folder: Path) -> dict[str, Path]:
@@ -61,37 +54,36 @@ def small_files(folder: Path) -> dict[str, Path]:
     return {name: folder / name for name in names}
 
 
-@cache  # settings, tokenizer and weights each ask, and each answer is a round trip to the hub
-def _download(model: str, weights: bool) -> Path:
-    require(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII), f"there is no folder {model}")
-    parent = Path(model).parent
-    require(parent == Path() or not parent.is_dir(), f"there is no folder {model} in {parent.resolve()}")
-
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Late(tqdm):  # no bar for files that are already here
-        __init__ = partialmethod(tqdm.__init__, delay=2)
-
-    patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=Late))
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{model} is no folder, and the hub did not give it ({reason}); check the name, or run `hf auth login`"
-        ) from None
-
-
-def settings_of(model: str) -> dict[str, Any]:
+def settings_of(model: str) -> Tree:
     """The keys of ModelConfig that describe a MODEL."""
-    folder = locate(model, weights=False)
+    folder = _folder_of_settings(model)
     if is_checkpoint(folder):
-        # The kernel belongs to the machine that trained it.
-        return {**store.read_manifest(folder)["config"]["model"], "pretrained": model, "kernel": "auto"}
+        return _trained_settings(store.read_manifest(folder))
     require((folder / "config.json").exists(), f"{model} is neither a run folder nor a Hugging Face folder")
-
-    from farspan.config.huggingface import read_settings
-
     return read_settings(folder)
+
+
+def _folder_of_settings(model: str) -> Path:
+    """The models of the bundled recipes can be planned for without the hub, or before it grants access."""
+    try:
+        return locate(model, weights=False)
+    except UserError:
+        bundled = RECIPES / "models" / model
+        if bundled not in RECIPES.glob("models/*/*"):
+            raise
+        console.warn(f"the hub did not give {model}, so its settings come from farspan's copy; training needs the hub")
+        return bundled
+
+
+def _trained_settings(manifest: Tree) -> Tree:
+    # The kernel belongs to the machine that trained it.
+    settings = {key: value for key, value in manifest["config"]["model"].items() if key not in ("pretrained", "kernel")}
+    model = ModelConfig.of(settings)
+    rows = [stage["data"]["length"] for stage in manifest.get("stages", [manifest["config"]])]
+    settings["context_length"] = length = max(context_length(model), *rows)
+    if all(rope.scaling == "none" for rope in model.ropes.values()):
+        settings["rope"] = settings["rope"] | {"original_length": length}  # where an extension would start
+    if len({(layer.positions, layer.rope) for layer in model.schedule}) > 1:
+        # Another model.pattern then moves the windows alone.
+        settings["positions"] = settings["positions"] | {"pattern": model.positions.pattern or model.pattern}
+    return settings

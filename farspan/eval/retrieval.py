@@ -12,12 +12,12 @@ import torch
 
 from farspan import console
 from farspan.batch import Batch
-from farspan.config.huggingface import window_of
 from farspan.config.model import ModelConfig
 from farspan.data.tokenizer import Tokenizer
 from farspan.eval.scoring import Scorer
 from farspan.eval.tasks import Prompt, Suite
 from farspan.generate import generate
+from farspan.hf.layers import windows_of
 from farspan.model.decoder import Decoder
 from farspan.parallel.ranks import gather
 
@@ -43,7 +43,7 @@ class Reach(NamedTuple):
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Reach | None":
-        windows = list(filter(None, map(window_of, config.schedule)))
+        windows = list(filter(None, windows_of(config)))
         return cls(max(windows), 1 + sum(window - 1 for window in windows)) if windows else None
 
 

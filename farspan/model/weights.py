@@ -93,13 +93,28 @@ def stored_pieces(config: ModelConfig) -> Pieces:
     if is_checkpoint(folder):
         readers = {name: [read] for name, read in stored(folder, "model-*.safetensors").items()}
     else:
-        from farspan.model.huggingface import readers_of
+        from farspan.hf.tensors import readers_of
 
-        readers = readers_of(folder, config)
+        readers = readers_of(folder)
     for index in range(config.layers):
         # Learned sinks may be new.
         readers.setdefault(f"blocks.{index}.attention.sinks", [partial(torch.zeros, config.heads)])
-    return lambda name: [read() for read in readers[name]]
+
+    def pieces(name: str) -> list[Tensor]:
+        found = [read() for read in readers[name]]
+        if name in ("embed.weight", "head.weight"):
+            return [_grown(found[0], config.vocab_size or 0)]
+        return found
+
+    return pieces
+
+
+def _grown(table: Tensor, rows: int) -> Tensor:
+    """A new token starts as the mean of the old ones, so that the model's predictions barely change."""
+    if len(table) >= rows:
+        return table
+    mean = table.mean(0, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table, mean.expand(rows - len(table), -1)])
 
 
 def pretrained(config: ModelConfig) -> Weights:

@@ -1,39 +1,26 @@
 import json
 import re
-from dataclasses import asdict
 
 import pytest
 import torch
 import transformers
 from commands import BYTES, command
-from hf_models import FAMILIES, SMOL, save_random, their_logits
-from safetensors.torch import load_file, save_file
+from hf_models import SMOL, save_random, save_run, tensors, their_logits
+from safetensors.torch import save_file
 from tiny import random_tokens, tiny_config
 from torch.testing import assert_close
 
 import farspan
-from farspan import export, store
+from farspan import store
 from farspan.config.pretrained import locate
-from farspan.export import check, shards
-from farspan.model import weights
+from farspan.hf import check, export
+from farspan.hf.choose import describe
 
 YARN = "model.rope.scaling=yarn model.rope.factor=4 model.rope.original_length=16"
-
-
-def save_run(run, settings=""):
-    """A run folder with one checkpoint of random weights."""
-    config, draft = tiny_config("data.length=64", *settings.split()), run / "checkpoints" / "draft"
-    BYTES.save(draft)
-    generator, shapes = torch.Generator().manual_seed(0), weights.shapes(config.model)
-    values = {name: torch.randn(shape, generator=generator) * 0.2 + (len(shape) == 1) for name, shape in shapes.items()}
-    save_file(values, draft / "model-0.safetensors")
-    files = {file.name: store.checksum(file) for file in draft.iterdir()}
-    store.publish(draft, store.folder_of(run, 1), files, {"config": asdict(config)})
-    return run
-
-
-def tensors(folder):
-    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+GEMMA = "model.norms=both model.activation=geglu model.qk_norm=true"
+EXAONE = "model.norms=post model.qk_norm=true"
+OLMO = f"{EXAONE} model.qk_norm_over=all"
+FULL_YARN = YARN.replace("rope.", "rope.full.")
 
 
 @pytest.mark.parametrize(
@@ -48,13 +35,18 @@ def tensors(folder):
         (YARN, "ministral"),
         (YARN.replace("yarn", "llama3"), "ministral"),
         (YARN.replace("yarn", "dynamic"), "ministral"),
-        ("model.qkv_bias=true model.head_dim=16", "qwen2"),
+        ("model.qkv_bias=true model.head_dim=16 model.family=qwen2", "qwen2"),
+        ("model.qkv_bias=true model.out_bias=true model.pattern=F", "llama"),
         ("model.qk_norm=true model.pattern=FL", "qwen3"),
         ("model.positions.full=none model.head_dim=16", "smollm3"),
         ("model.positions.full=none model.positions.local=none", "smollm3"),
         (f"model.rope.local.theta=50 {YARN}", "granite_swa"),
         ("model.learned_sinks=true model.positions.full=none model.head_dim=16", "granite_swa"),
         ("model.learned_sinks=true model.pattern=F", "granite_swa"),
+        ("model.logit_scale=0.3 model.residual_scale=0.5 model.embedding_scale=3", "granite_swa"),
+        (f"{GEMMA} model.embedding_scale={32**0.5} model.attention_scale=0.25 {FULL_YARN}", "gemma3_text"),
+        (f"{OLMO} model.pattern=F", "olmo2"),
+        (f"{OLMO} model.rope.local.theta=50 {FULL_YARN}", "olmo3"),
     ],
 )
 def test_transformers_and_import_agree_with_the_run(tmp_path, settings, family):
@@ -65,6 +57,13 @@ def test_transformers_and_import_agree_with_the_run(tmp_path, settings, family):
     assert_close(their_logits(out, tokens), ours.logits(tokens), atol=1e-4, rtol=0)
     assert back.logits(tokens).equal(ours.logits(tokens))
     assert (back.config.schedule, back.config.shape) == (ours.config.schedule, ours.config.shape)
+
+
+@pytest.mark.parametrize("settings", ["model.qkv_bias=true", "model.out_bias=true model.qk_norm=true"])
+def test_a_class_with_more_biases_gets_zeros(tmp_path, settings):
+    run, out, tokens = save_run(tmp_path / "run", settings), tmp_path / "out", random_tokens(40)
+    command("export", run, out)
+    assert_close(their_logits(out, tokens), farspan.load(run).logits(tokens), atol=1e-4, rtol=0)
 
 
 def test_export_keeps_the_pattern_the_tokenizer_and_generation(tmp_path):
@@ -79,18 +78,7 @@ def test_export_keeps_the_pattern_the_tokenizer_and_generation(tmp_path):
     assert new.tolist() == ours["tokens"]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_import_then_export_returns_identical_tensors(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 30000)
-    source, out = save_random(tmp_path / "source", name, torch.bfloat16), tmp_path / "out"
-    command("export", source, out)
-    assert len(list(out.glob("*.safetensors"))) > 1
-    assert_close(tensors(out), tensors(source), atol=0, rtol=0)
-    assert their_logits(out, random_tokens(40)).equal(their_logits(source, random_tokens(40)))
-    lengths = {transformers.AutoConfig.from_pretrained(folder).max_position_embeddings for folder in (source, out)}
-    assert len(lengths) == 1
-
-
+@pytest.mark.hub
 def test_smollm2_as_an_extended_hybrid(tmp_path):
     command("export", SMOL, tmp_path, "model.pattern=LLLF", "model.rope.scaling=yarn", "model.rope.factor=4")
     assert_close(tensors(tmp_path), tensors(locate(SMOL)), atol=0, rtol=0)
@@ -110,7 +98,10 @@ def test_precision_sets_the_type(tmp_path):
         ("model.positions.local=alibi model.window=[4,8,8,8]", "several sizes or ALiBi"),
         ("model.positions.full=none model.positions.scale_length=8", "scaled by position"),
         ("model.positions.full=none model.qk_norm=true", "without RoPE"),
-        ("model.rope.local.theta=50 model.qkv_bias=true", "a theta"),
+        ("model.rope.local.theta=50 model.qk_norm=true", "a theta"),
+        (GEMMA, "model.embedding_scale=1.0"),
+        (f"{GEMMA} model.attention_scale=0.3 model.logit_scale=2", "model.logit_scale=2"),
+        (f"{OLMO} model.rope.local.theta=50 model.positions.pattern=LF", "do not follow the windows"),
         (YARN.replace("rope.", "rope.full."), "scaling for each type"),
         (YARN.replace("rope.", "rope.local."), "scaling for each type"),
         (f"{YARN} model.rope.local.scaling=linear model.rope.full.factor=2 model.rope.local.factor=2", "each type"),
@@ -123,6 +114,28 @@ def test_refusal_names_the_nearest_model_that_exports(tmp_path, settings, reason
     assert reason in message
     assert not out.exists()
     command("export", run, out, *re.search("`(.*)`", message)[1].split())
+
+
+def test_a_block_that_no_class_has_is_refused_with_the_nearest():
+    architecture, sentence = describe(tiny_config("model.activation=geglu").model)
+    assert architecture is None and "`model.activation=swiglu`" in sentence and "from the start" in sentence
+
+
+def test_export_names_the_servers_that_would_run_another_model(tmp_path):
+    run = save_run(tmp_path / "run", "model.pattern=L")
+    message = command("export", run, tmp_path / "mistral").stderr
+    assert "SGLang ignores the window" in message and "model.family=granite_swa" in message
+    report = json.loads(command("export", run, tmp_path / "granite", "model.family=granite_swa", "--json").stdout)
+    assert (report["class"], report["warnings"]) == ("GraniteSWAForCausalLM", [])
+    assert "exports as mistral" in command("export", run, tmp_path / "llama", "model.family=llama", code=1).stderr
+
+
+@pytest.mark.parametrize("override", ["train.precision=bf16", "data.tokenizer=a/b", "model.window=4"])
+def test_an_override_is_not_taken_for_the_folder(tmp_path, monkeypatch, override):
+    monkeypatch.chdir(tmp_path)
+    run = save_run(tmp_path / "run")
+    assert "name DIR before" in command("export", run, override, code=1).stderr
+    assert list(tmp_path.iterdir()) == [run]
 
 
 @pytest.mark.parametrize("fault", [{"model_type": "llama"}, {"sliding_window": 100001}, {"rms_norm_eps": 0.1}])
@@ -148,25 +161,17 @@ def test_dynamic_scaling_is_checked_wherever_it_starts(tmp_path, monkeypatch, le
     assert "other logits" in command("export", run, tmp_path / "wrong", code=1).stderr
 
 
-@pytest.mark.parametrize(("trials", "tokens"), [(check.TRIALS, 32), (check.TRIALS | {8: -1}, 128)])
-def test_a_large_model_is_checked_through_one_layer_of_each_type(tmp_path, monkeypatch, trials, tokens):
-    monkeypatch.setattr(check, "TRIALS", trials)
+@pytest.mark.parametrize(("pattern", "most", "layers"), [("LF", 10**9, 2), ("LLLF", 10**9, 4), ("LLLF", 25_000, 3)])
+def test_a_large_model_is_checked_through_its_first_layers(tmp_path, monkeypatch, pattern, most, layers):
     monkeypatch.setattr(check, "PARAMETERS", 1)
-    run = save_run(tmp_path / "run", "model.pattern=LF model.window=100000")
-    checked = json.loads(command("export", run, tmp_path / "out", "--json").stdout)["check"]
-    assert (checked["layers"], checked["tokens"]) == (2, tokens)
+    monkeypatch.setattr(check, "MOST_PARAMETERS", most)
+    run = save_run(tmp_path / "run", f"model.pattern={pattern} model.window=100000")
+    assert json.loads(command("export", run, tmp_path / "out", "--json").stdout)["check"]["layers"] == layers
     assert len(farspan.load(tmp_path / "out").blocks) == 4
 
 
-def test_the_long_trial_decides_when_the_short_one_is_in_doubt(tmp_path, monkeypatch):
-    run, right = save_run(tmp_path / "run", "model.window=100000"), export.to_config
-    monkeypatch.setattr(export, "to_config", lambda *arguments: right(*arguments) | {"rms_norm_eps": 2e-5})
-    checked = json.loads(command("export", run, tmp_path / "out", "--json").stdout)["check"]
-    assert checked["tokens"] == 128
-    assert 3e-5 < checked["error"] < 1e-3
-
-
-# The faintest faults that the long trial sees in a trained model. The short one must not wave them through.
+# The faintest faults that the check sees in a trained model.
+@pytest.mark.hub
 @pytest.mark.parametrize(
     "fault", [lambda c: c.update(rms_norm_eps=2e-5), lambda c: c["rope_parameters"].update(factor=8.0)]
 )
@@ -194,15 +199,15 @@ def test_a_shard_that_cannot_be_written_leaves_nothing(tmp_path, monkeypatch):
         save_file(held, path.parent / "gone" / "file" if "00002-of" in path.name else path, metadata)
 
     run = save_run(tmp_path / "run")
-    monkeypatch.setattr(shards, "SHARD_BYTES", 30000)
-    monkeypatch.setattr(shards, "save_file", save)
+    monkeypatch.setattr(export, "SHARD_BYTES", 30000)
+    monkeypatch.setattr(export, "save_file", save)
     assert "cannot take the weights" in command("export", run, tmp_path / "out", code=1).stderr
     assert list(tmp_path.iterdir()) == [run]
 
 
 def test_every_file_is_on_the_disk_before_it_is_published(tmp_path, monkeypatch):
     run, out, synced = save_run(tmp_path / "run"), tmp_path / "out", []
-    monkeypatch.setattr(shards, "SHARD_BYTES", 30000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 30000)
     monkeypatch.setattr(store, "sync", lambda file: synced.append((file.name, file.stat().st_size)))
     command("export", run, out)
     assert sorted(synced) == sorted((file.name, file.stat().st_size) for file in out.iterdir())

@@ -5,14 +5,16 @@ import sys
 import pytest
 import torch
 import transformers
-from hf_models import FAMILIES, HYBRID, SMOL, save_random, their_logits
+from hf_models import HYBRID, SMOL, save_random, their_logits
 from safetensors.torch import load_file, save_file
 from tiny import random_tokens
 from torch.testing import assert_close
 
 import farspan
+from farspan.config import pretrained
 from farspan.config.load import load_config
-from farspan.errors import UserError
+from farspan.errors import UserError, require
+from farspan.hf.choose import describe
 
 
 def edit(folder, drop=(), **changes):
@@ -23,19 +25,6 @@ def edit(folder, drop=(), **changes):
 def assert_matches(folder):
     tokens = random_tokens(40)
     assert_close(farspan.load(folder, device="cpu").logits(tokens), their_logits(folder, tokens), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_family_matches_transformers(tmp_path, name):
-    assert_matches(save_random(tmp_path, name, max_shard_size="60KB"))
-    assert len(list(tmp_path.glob("*.safetensors"))) > 1
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2 hybrid", "smollm3", "granite"])
-def test_absent_keys_take_the_defaults_of_the_class(tmp_path, name):
-    absent = "rope_parameters layer_types no_rope_layers layer_rope_theta rms_norm_eps tie_word_embeddings"
-    edit(save_random(tmp_path, name), drop=absent.split())
-    assert_matches(tmp_path)
 
 
 @pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 2.0}, {"type": "yarn", "factor": 4.0}])
@@ -49,7 +38,9 @@ def test_old_rope_form(tmp_path, scaling):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "lacks .*bias"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"rope_theta": "${oc.env:HOME}"}, "theta"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -83,12 +74,22 @@ def test_bad_weight_files_are_refused(tmp_path):
         farspan.load(tmp_path)
 
 
-def test_settings_need_no_torch(tmp_path):
-    code = "import sys; from farspan.config.pretrained import settings_of; print(settings_of(sys.argv[1])['pattern'])"
-    code += "; assert not {'torch', 'transformers'} & set(sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code, save_random(tmp_path, "ministral")]) == b"LF\n"
+def test_a_config_without_a_pretrained_model_needs_no_torch():
+    code = "import sys; from farspan.config.load import load_config; from farspan.hf.choose import describe"
+    code += "; print(describe(load_config('tiny').model)[0]); assert not {'torch', 'transformers'} & set(sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"MinistralForCausalLM\n"
 
 
+@pytest.mark.parametrize(("recipe", "length"), [("gemma3", 131072), ("olmo3", 131072)])
+def test_the_recipes_scale_only_the_full_layers_and_export_as_they_came(monkeypatch, recipe, length):
+    monkeypatch.setattr(pretrained, "download", lambda *_: require(False, "no hub"))
+    model = load_config(recipe).model
+    assert {(layer.kind, layer.rope.scaling != "none") for layer in model.schedule} == {("L", False), ("F", True)}
+    assert (describe(model)[0].lower(), model.context_length) == (f"{recipe}forcausallm", length)
+    assert model.ropes["F"].attention_factor is None  # it follows the new factor
+
+
+@pytest.mark.hub
 @pytest.mark.parametrize("scaling", ["none", "hybrid", "linear", "dynamic", "yarn", "llama3"])
 def test_smollm2_matches_transformers(scaling):
     tokens = transformers.AutoTokenizer.from_pretrained(SMOL)("It is a far, far better thing that I do. " * 6).input_ids

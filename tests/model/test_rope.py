@@ -8,9 +8,10 @@ from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from farspan.batch import Batch
-from farspan.config.export import to_config
 from farspan.config.model import RopeConfig
 from farspan.errors import UserError
+from farspan.hf.families import LLAMA
+from farspan.hf.settings import to_config
 from farspan.model.attend import WholeRow
 from farspan.model.positions import amplitude, frequencies, position_tables, rotate
 
@@ -46,7 +47,7 @@ def test_llama3_ramp():
 def test_rotations_match_transformers(settings):
     config = tiny_config(*settings, "model.pattern=F", "model.head_dim=64", "model.rope.original_length=200").model
     batch = Batch.pack([random_tokens(500)])
-    theirs = LlamaRotaryEmbedding(transformers.AutoConfig.for_model(**to_config(config, 200)))
+    theirs = LlamaRotaryEmbedding(transformers.AutoConfig.for_model(**to_config(LLAMA, config)))
     cos, sin = theirs(torch.zeros(1), batch.positions[None])
     ours = position_tables(config, batch)[0]
     assert_close(ours.cos[:, 0], cos[0], atol=2e-4, rtol=0)

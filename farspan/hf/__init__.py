@@ -1,0 +1,1 @@
+"""Hugging Face folders, in and out. `families` says how each transformers class differs from Llama."""
