@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from farspan.config.model import ModelConfig
-from farspan.hf.layers import thetas_of, windows_of
+from farspan.hf.layers import SLIDING, thetas_of, windows_of
 
 Tree = dict[str, Any]
 
@@ -174,8 +174,30 @@ OLMO3 = Family(
     rope_by_type=True,
 )
 
+
+def _exaone_thetas(config: Tree) -> list[float]:
+    """Once it has a window, its full layers have no RoPE."""
+    theta, hybrid = config["rope_parameters"]["rope_theta"], config["sliding_window"] is not None
+    return [0 if hybrid and kind != SLIDING else theta for kind in config["layer_types"]]
+
+
+def _exaone_windows(model: ModelConfig) -> Tree:
+    if not any(windows_of(model)):
+        return {"sliding_window": None, "sliding_window_pattern": None}
+    return {"sliding_window_pattern": "".join("L" if window else "G" for window in windows_of(model))}
+
+
+EXAONE4 = Family(
+    "exaone4",
+    "Exaone4ForCausalLM",
+    windows="by layer",
+    switches={"norms": "post", "qk_norm": True},
+    thetas=_exaone_thetas,
+    write=_exaone_windows,
+)
+
 # In the order that an export tries them, after model.family.
 FAMILIES = {
     family.model_type: family
-    for family in (LLAMA, MISTRAL, MINISTRAL, QWEN2, QWEN3, SMOLLM3, GRANITE_SWA, GEMMA3, OLMO2, OLMO3)
+    for family in (LLAMA, MISTRAL, MINISTRAL, QWEN2, QWEN3, SMOLLM3, GRANITE_SWA, GEMMA3, OLMO2, OLMO3, EXAONE4)
 }

@@ -65,6 +65,15 @@ FAMILIES = {
     },
     "olmo2": {"model_type": "olmo2", "rope_theta": 500000, "rms_norm_eps": 1e-6, "max_position_embeddings": 4096},
     "olmo3": OLMO,
+    "exaone4": {
+        "model_type": "exaone4",
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        "sliding_window_pattern": "LLLG",
+        "sliding_window": 8,
+        "head_dim": 16,
+        "rope_theta": 1e6,
+        "rope_scaling": LLAMA3 | {"factor": 16.0},
+    },
 }
 
 
