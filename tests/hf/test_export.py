@@ -47,6 +47,8 @@ FULL_YARN = YARN.replace("rope.", "rope.full.")
         (f"{GEMMA} model.embedding_scale={32**0.5} model.attention_scale=0.25 {FULL_YARN}", "gemma3_text"),
         (f"{OLMO} model.pattern=F", "olmo2"),
         (f"{OLMO} model.rope.local.theta=50 {FULL_YARN}", "olmo3"),
+        (f"{EXAONE} model.positions.full=none", "exaone4"),
+        (f"{EXAONE} model.pattern=F", "exaone4"),
     ],
 )
 def test_transformers_and_import_agree_with_the_run(tmp_path, settings, family):
@@ -101,6 +103,7 @@ def test_precision_sets_the_type(tmp_path):
         ("model.rope.local.theta=50 model.qk_norm=true", "a theta"),
         (GEMMA, "model.embedding_scale=1.0"),
         (f"{GEMMA} model.attention_scale=0.3 model.logit_scale=2", "model.logit_scale=2"),
+        (EXAONE, "RoPE on full layers"),
         (f"{OLMO} model.rope.local.theta=50 model.positions.pattern=LF", "do not follow the windows"),
         (YARN.replace("rope.", "rope.full."), "scaling for each type"),
         (YARN.replace("rope.", "rope.local."), "scaling for each type"),
