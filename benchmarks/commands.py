@@ -14,9 +14,11 @@ from benchmarks.train import SMOL
 from farspan import store
 from farspan.config.load import load_config
 from farspan.data.tokenizer import Tokenizer
+from farspan.data.validation import HeldOut
 from farspan.model import weights
-from farspan.train import checkpoint
+from farspan.train import checkpoint, retention
 from farspan.train.engine import Engine
+from farspan.train.state import Facts, Progress
 
 
 def start_up(folder: Path) -> list[dict]:
@@ -36,6 +38,7 @@ def start_up(folder: Path) -> list[dict]:
 def saving(name: str, settings: str, folder: Path) -> list[dict]:
     config, tokenizer = load_config("small", settings.split()), Tokenizer.train([], 257)
     engine, steps, tags = Engine(config, weights.fresh(config.model, 0)), count(1), count(1)
+    facts = Facts([config], tokenizer, HeldOut(), [], {}, None)
 
     def theirs() -> None:
         tag = str(next(tags))
@@ -44,11 +47,11 @@ def saving(name: str, settings: str, folder: Path) -> list[dict]:
             store.sync(path)
 
     def restore() -> None:
-        newest = checkpoint.newest(folder, 0, 1)
+        newest = retention.newest(folder, 0, 1)
         checkpoint.restore(newest, engine)
 
     def ours() -> None:
-        checkpoint.save(folder, engine, checkpoint.Progress(next(steps)), tokenizer, {})
+        checkpoint.save(folder, engine, Progress(next(steps)), facts, sound=True)
 
     saves = []
     for _ in range(4):  # by turns in an emptied folder, since the first to touch the system's file cache pays for it

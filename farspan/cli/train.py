@@ -27,7 +27,7 @@ def train(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
 
     from farspan.train import loop
 
-    result = loop.train(stages)
+    result = loop.train(stages, [config, *overrides])
     if as_json:
         shared.print_json(result)
 

@@ -25,7 +25,7 @@ from farspan.errors import UserError, require
 from farspan.hf.families import FAMILIES
 
 # One run has one folder, one seed and one tokenizer.
-_FIXED = ("run", "wandb", "model.pretrained", "data.tokenizer", "data.vocab_size", "data.validation")
+_FIXED = ("run", "wandb", "model.pretrained", "data.tokenizer", "data.vocab_size", "data.validation", "train.lora")
 
 # On a command line these are taken as typed. YAML would read `007` as a number and cut `a #b` short.
 _TEXT = (
@@ -35,6 +35,7 @@ _TEXT = (
     "data.column",
     "data.tokenizer",
     "data.validation_from",
+    "parallel.offload_keys",
     "wandb.entity",
     "wandb.name",
     "wandb.project",

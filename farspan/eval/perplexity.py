@@ -96,6 +96,24 @@ def of_rows(score: Scorer, rows: Sequence[Batch]) -> dict[str, Any]:
     return _report(score, ((row, row.positions) for row in rows))
 
 
+def pooled(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The report that their rows would have had together."""
+    buckets: dict[int, list[dict[str, Any]]] = {}
+    for report in reports:
+        for bucket in report["by_position"]:
+            buckets.setdefault(bucket["start"], []).append(bucket)
+    by_position = [
+        {"start": start, "end": max(part["end"] for part in parts), **_mean(parts)}
+        for start, parts in sorted(buckets.items())
+    ]
+    return {**_mean(reports), "by_position": by_position}
+
+
+def _mean(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    tokens = sum(part["tokens"] for part in parts)
+    return {"tokens": tokens, "loss": sum(part["loss"] * part["tokens"] for part in parts) / tokens}
+
+
 def evaluate(
     score: Scorer, documents: Iterable[np.ndarray], context: int | None = None, prefix: int = 0
 ) -> dict[str, Any]:

@@ -1,148 +1,120 @@
-"""Saving and restoring a run.
+"""Writing and reading one checkpoint.
 
-A checkpoint holds each fp32 weight and Adam moment whole, under its parameter's name, in safetensors. So it opens on
-any number of ranks, under any sp or ZeRO stage, and nothing in it is ever unpickled.
+It holds each fp32 weight and Adam moment whole, under its parameter's name, in safetensors. So it opens on any number
+of ranks, under any sp or ZeRO stage, and nothing in it is ever unpickled.
 """
 
 import shutil
 import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from farspan import console, store
-from farspan.data.tokenizer import Tokenizer
+from farspan import store
 from farspan.errors import UserError, require
 from farspan.model.weights import stored
 from farspan.parallel import ranks
 from farspan.train.engine import MOMENTS, Engine
+from farspan.train.retention import LAST_SAVED
+from farspan.train.state import Facts, Progress
 
 FILE_BYTES = 2**28  # a rank holds this much in host memory, and one tensor more, before it writes
-LAST_SAVED = "last_saved"  # in the run folder: proof that there was a checkpoint, should they all go missing
 
 
-@dataclass
-class Progress:
-    """Where a run is. The order of the rows and the learning rate are functions of it."""
-
-    step: int = 0
-    stage: int = 0
-    stage_step: int = 0
-    rows: int = 0
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    metrics: dict[str, Any] = field(default_factory=dict)  # of the last step
+class NotFinite(UserError):
+    """A weight is infinite or NaN."""
 
 
-def save(run: Path, engine: Engine, progress: Progress, tokenizer: Tokenizer, corpus: dict[str, Any]) -> Path:
+def save(run: Path, engine: Engine, progress: Progress, facts: Facts, sound: bool) -> Path:
     """Every rank must call it. A failure leaves the earlier checkpoints as they were."""
-    folder, first = store.folder_of(run, progress.step), engine.layout.rank == 0
+    folder = store.folder_of(run, progress.step)
     draft = folder.with_name(f"{folder.name}.{ranks.gather(uuid.uuid4().hex[:8])[0]}.partial")
-    state = {"progress": asdict(progress), "updates": engine.updates, "config": asdict(engine.config)}
     try:
         with ranks.together():
             draft.mkdir(parents=True, exist_ok=True)
         with ranks.together():
-            files = _write_tensors(draft, engine)
-        files = {name: checksum for part in ranks.gather(files) for name, checksum in part.items()}
+            own = _write_tensors(draft, engine)
+        files = {name: checksum for part in ranks.gather(own) for name, checksum in part.items()}
         with ranks.together():
-            if first:
-                missing = [name for name in files if not (draft / name).exists()]
-                require(not missing, "some ranks wrote to another disk; put run.dir on one that all nodes share")
-                tokenizer.save(draft)
+            if engine.layout.rank == 0:
+                shared = all((draft / name).exists() for name in files)
+                require(shared, "some ranks wrote to another disk; put run.dir on one that all nodes share")
+                state = {"progress": asdict(progress), "updates": engine.updates, "sound": sound}
+                state |= facts.write(draft, progress.stage)
                 files |= dict(_sealed(path) for path in draft.iterdir() if path.name not in files)
-                store.publish(draft, folder, files, {**state, "tokenizer": tokenizer.digest, "corpus": corpus})
+                store.publish(draft, folder, files, state)
                 store.replace_file(run / LAST_SAVED, f"{folder.name}\n")
     except (OSError, UserError) as error:
         shutil.rmtree(draft, ignore_errors=True)
+        if isinstance(error, NotFinite):
+            raise
         fix = "; make room on the disk, or mend it, and run the same command" if isinstance(error, OSError) else ""
         raise UserError(f"could not save {folder}: {error}{fix}. Earlier checkpoints are intact.") from None
-    if first and not progress.skipped_in_a_row:
-        for old in store.checkpoints(run)[engine.config.train.keep :]:
-            shutil.rmtree(old.rename(old.with_name(f"{old.name}.partial")))  # a kill leaves no half under a real name
     return folder
+
+
+def restore(folder: Path, engine: Engine) -> None:
+    tensors = stored(folder, "model-*.safetensors") | stored(folder, "optimizer-*.safetensors")
+    engine.load_weights(lambda name: tensors[name]())
+    engine.load_moments(lambda name, moment: tensors[f"{name}/{moment}"](), store.read_manifest(folder)["updates"])
+
+
+def _write_tensors(draft: Path, engine: Engine) -> dict[str, str]:
+    """This rank's files, with their checksums. Each is synced while the tensors of the next are gathered."""
+    failure, sealing = None, []
+    with ThreadPoolExecutor(4) as pool:
+        for number, (kind, tensors) in enumerate(_files(engine)):
+            path = draft / f"{kind}-{engine.layout.rank:05d}-{number:03d}.safetensors"
+            if tensors and not failure:
+                try:
+                    _write(path, tensors)
+                    sealing.append(pool.submit(_sealed, path))
+                except (OSError, NotFinite) as error:
+                    failure = error  # raised at the end, since the other ranks still need this one for their gathers
+            tensors.clear()
+    if failure:
+        raise failure
+    return dict(future.result() for future in sealing)
+
+
+def _files(engine: Engine) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """The tensors of this rank's files. All ranks fill a file and then write at the same time, so none waits."""
+    world = engine.layout.world
+    for moment in (None, *MOMENTS):
+        kind = "optimizer" if moment else "model"
+        loads, own = [0] * world, dict[str, Tensor]()
+        for name, tensor in engine.whole(moment):
+            writer = loads.index(min(loads))
+            loads[writer] += tensor.nbytes
+            if writer == engine.layout.rank:
+                own[f"{name}/{moment}" if moment else name] = tensor.cpu()
+            if min(loads) >= FILE_BYTES:
+                yield kind, own
+                loads, own = [0] * world, {}
+        yield kind, own
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+    if path.name.startswith("model-"):
+        for name, tensor in tensors.items():
+            if not tensor.sum().isfinite():
+                raise NotFinite(f"{name} is not finite")
+    # safetensors makes its files private. An empty file shows the mode that the user's umask gives.
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    if path.stat().st_mode != mode:
+        path.chmod(mode)
 
 
 def _sealed(path: Path) -> tuple[str, str]:
     store.sync(path)
     return path.name, store.checksum(path)
-
-
-def _write(path: Path, tensors: dict[str, Tensor]) -> None:
-    try:
-        save_file(tensors, path)
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    for name, tensor in tensors.items() if path.name.startswith("model-") else ():
-        require(tensor.sum().isfinite(), f"{name} is not finite; lower train.lr and run the same command")
-
-
-def _write_tensors(draft: Path, engine: Engine) -> dict[str, str]:
-    """Each tensor goes to the rank that has written least. Files are synced while the next are gathered."""
-    loads, held, sealing = [0] * engine.layout.world, dict[str, Tensor](), list[Future[tuple[str, str]]]()
-    failures: list[Exception] = []  # raised at the end: the other ranks still need this one for their gathers
-
-    def flush(kind: str) -> None:
-        path = draft / f"{kind}-{engine.layout.rank:05d}-{len(sealing):03d}.safetensors"
-        try:
-            if held and not failures:
-                _write(path, held)
-                sealing.append(pool.submit(_sealed, path))
-        except (OSError, UserError) as error:
-            failures.append(error)
-        held.clear()
-
-    with ThreadPoolExecutor(4) as pool:
-        for moment in (None, *MOMENTS):
-            kind = "optimizer" if moment else "model"
-            for name, tensor in engine.whole(moment):
-                writer = loads.index(min(loads))
-                loads[writer] += tensor.nbytes
-                if writer == engine.layout.rank:
-                    held[f"{name}/{moment}" if moment else name] = tensor.cpu()
-                    if sum(x.nbytes for x in held.values()) >= FILE_BYTES:
-                        flush(kind)
-            flush(kind)
-    if failures:
-        raise failures[0]
-    return dict(future.result() for future in sealing)
-
-
-def newest(run: Path, rank: int, world: int) -> Path | None:
-    """The newest whole checkpoint, with damaged newer ones set aside. None only if the run never saved one."""
-    damaged: dict[Path, str] = {}
-    for folder in map(Path, ranks.gather(list(map(str, store.checkpoints(run))))[0]):
-        try:
-            with ranks.together():
-                manifest = store.read_manifest(folder)
-                store.check_files(folder, manifest, sorted(manifest["files"])[rank::world])
-        except store.Damaged as error:
-            damaged[folder] = str(error)
-            continue
-        with ranks.together():
-            for bad, reason in damaged.items() if rank == 0 else ():
-                aside = bad.rename(bad.with_name(f"{bad.name}.{uuid.uuid4().hex[:8]}.damaged"))
-                console.warn(f"{reason}. It is set aside as {aside.name}, and the run goes on from {folder.name}")
-        return folder
-    require(
-        not damaged and not (run / LAST_SAVED).exists(),
-        f"{run} has no usable checkpoint: {'; '.join(damaged.values()) or 'its checkpoints are gone'}. "
-        "Restore one from a backup, or start afresh in another run.dir",
-    )
-    return None
-
-
-def remove_drafts(run: Path) -> None:
-    for draft in run.glob("checkpoints/*.partial"):
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def restore(folder: Path, engine: Engine) -> None:
-    tensors = stored(folder, "*.safetensors")
-    engine.load_weights(lambda name: tensors[name]())
-    engine.load_moments(lambda name, moment: tensors[f"{name}/{moment}"](), store.read_manifest(folder)["updates"])

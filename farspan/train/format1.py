@@ -1,17 +1,84 @@
 """What a checkpoint of format 1 left unsaid, worked out once when its run resumes."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from farspan import console
 from farspan.config.data import DataConfig
+from farspan.config.load import from_manifest
+from farspan.config.schema import Config
 from farspan.data.cache import fingerprint
 from farspan.data.corpus import Corpus
+from farspan.data.prepare import tokenize
+from farspan.data.rows import Place, source_keys
 from farspan.data.shard import Shard
+from farspan.data.tokenizer import Tokenizer
 from farspan.data.validation import HeldOut
+from farspan.errors import UserError
+from farspan.train import state
+from farspan.train.health import Health
+from farspan.train.state import Facts, Progress
 
 
-def held_out(begun: Sequence[Corpus]) -> HeldOut:
+def migrate(checkpoint: Path, manifest: dict[str, Any], today: Sequence[Config]) -> tuple[Progress, Facts]:
+    """Format 1 recorded only the stage that it was in. For those before it, today's config is all there is."""
+    saved, recorded = manifest["progress"], from_manifest(manifest["config"])
+    tokenizer, stage = Tokenizer.load(checkpoint), saved["stage"]
+    begun = _corpora(today[: stage + 1], tokenizer, stage)
+    held_out = _held_out(list(begun.values()))
+
+    corpora = [state.fingerprint(begun[number]) if number in begun else {} for number in range(stage)]
+    corpora.append(manifest["corpus"] | {"groups": state.groups_of(recorded.data), "validation": []})
+    place = Place()
+    if stage in begun and state.fingerprint(begun[stage]) == corpora[-1]:  # other data is refused later
+        place = _place(replace(begun[stage], held_out=held_out), recorded, saved["rows"])
+
+    # The run may have diverged already, so its next loss must not set the ceiling.
+    ceiling = 2 * math.log(recorded.model.vocab_size or tokenizer.size)
+    objective = state.objective(stage, recorded, list(recorded.data.mixture.values()))
+    health = Health(objective, ceiling, losses=1, average=min(saved["metrics"]["loss"] or ceiling, ceiling))
+    kept = {key: saved[key] for key in ("step", "stage", "stage_step", "skipped", "metrics")}
+    facts = Facts([*today[:stage], recorded], tokenizer, held_out, corpora, {}, pretrained=None, replanned=True)
+    return Progress(tokens=None, place=place, health=health, **kept), facts
+
+
+def _corpora(stages: Sequence[Config], tokenizer: Tokenizer, current: int) -> dict[int, Corpus]:
+    found = {}
+    for number, stage in enumerate(stages):
+        try:
+            (found[number],) = tokenize([stage], tokenizer, {})
+        except UserError as error:
+            if number < current:
+                console.warn(f"validation may hold text that stage {number + 1} trained on, as that is gone: {error}")
+    return found
+
+
+def _place(corpus: Corpus, recorded: Config, rows: int) -> Place:
+    """A source whose rows are no longer those of format 1 begins its next pass."""
+    keys = source_keys(corpus)
+    place = Place().under(dict(zip(keys, recorded.data.mixture.values(), strict=True)))
+    place.rows = rows
+    for key, group in zip(keys, corpus.data.mixture, strict=True):
+        if group in corpus.shards and (reason := _new_rows(corpus, corpus.shards[group])):
+            console.warn(f"{', '.join(group)} has new rows, as {reason}; it goes on with a new pass over them")
+            place.earlier[key] = -place.turns[key] % len(corpus.splits[group].train)
+    return place
+
+
+def _new_rows(corpus: Corpus, shard: Shard) -> str:
+    if corpus.tokenizer.prefix and shard.sizes.max() > corpus.data.length:
+        return "every piece of a long document now opens with the start token"
+    if not np.array_equal(corpus.held_out.tokens_of(shard.hashes, shard.sizes) > 0, _chosen(shard, corpus.data)):
+        return "documents with a copy that was trained on are no longer held out"
+    return ""
+
+
+def _held_out(begun: Sequence[Corpus]) -> HeldOut:
     """The documents that some source held out, and of which no stage that has begun had a copy for training."""
     held, trained, digests = [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)], []
     for corpus in begun:

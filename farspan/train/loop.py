@@ -2,115 +2,113 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from farspan import console
-from farspan.config.schema import Config, TrainConfig
+from farspan.config.schema import Config
 from farspan.data.rows import Rows
-from farspan.errors import UserError, require
-from farspan.eval import during
+from farspan.errors import UserError
+from farspan.eval import periodic
 from farspan.eval.scoring import Scorer
 from farspan.model import weights
+from farspan.model.decoder import Decoder
 from farspan.model.load import load
 from farspan.parallel import ranks
 from farspan.plan import memory
-from farspan.train import checkpoint, machine, start
+from farspan.train import checkpoint, divergence, machine, preflight, retention, schedule, start, state
 from farspan.train.engine import Engine
-from farspan.train.step import accumulate, fetch
+from farspan.train.logger import Logger
+from farspan.train.schedule import Leg
+from farspan.train.start import Run
+from farspan.train.step import Work, accumulate, fetch
 from farspan.train.stop import Stop
-from farspan.train.watch import Watch
 
 
-def learning_rate(train: TrainConfig, step: int) -> float:
-    """For step 1 to train.steps of a stage.
-
-    >>> wsd = TrainConfig(steps=10, lr=1, warmup=2, schedule="wsd", decay=0.4, final_lr=0)
-    >>> [learning_rate(wsd, step) for step in (1, 2, 6, 8, 10)]
-    [0.5, 1.0, 1.0, 0.5, 0.0]
-    """
-    warmup = train.warmup if train.warmup >= 1 else round(train.warmup * train.steps)
-    if step <= warmup or train.schedule == "constant":
-        return train.lr * min(step / max(warmup, 1), 1)
-    if train.schedule == "cosine":
-        height = (1 + math.cos(math.pi * (step - warmup) / (train.steps - warmup))) / 2
-    else:
-        height = min((train.steps - step) / (train.decay * train.steps), 1) if train.decay else 1
-    return train.lr * (train.final_lr + (1 - train.final_lr) * height)
-
-
-def train(stages: list[Config]) -> dict[str, Any]:
+def train(stages: list[Config], command: Sequence[str] = ()) -> dict[str, Any]:
     """Run the stages to their end, or to a request to stop, from wherever the run folder has got to."""
     try:
         with (
-            start.opened(stages) as run,
-            closing(Watch(run)) as watch,
+            start.opened(stages, command) as run,
             Stop(run.folder, stages[0].run.time_limit) as stop,
+            Logger(run) as logger,
         ):
-            progress, last = run.progress, run.steps
-            while progress.step < last or watch.behind:
-                if progress.stage_step >= run.stages[progress.stage].train.steps and not watch.behind:
-                    progress.stage, progress.stage_step = progress.stage + 1, 0
-                if not _train_stage(run, watch, stop):
-                    break
+            if run.unlogged:
+                _log_the_saved_step(run, run.unlogged, logger)
+            stopped = False
+            while run.progress.step < run.steps and not stopped:
+                leg = _enter_next_leg(run)
+                with closing(_engine(leg.config, run.checkpoint)) as engine:
+                    stopped = _train_leg(run, leg, engine, logger, stop)
     except (RuntimeError, MemoryError) as error:
         if not machine.out_of_memory(error):
             raise
         raise UserError(f"out of memory. {memory.ADVICE}") from None
-    finished = progress.step >= last
+    progress = run.progress
+    finished = progress.step >= run.steps
     console.say(f"{'finished' if finished else 'the same command resumes'} at step {progress.step}: {run.checkpoint}")
     return {**progress.metrics, "finished": finished, "checkpoint": str(run.checkpoint)}
 
 
-def _train_stage(run: start.Run, watch: Watch, stop: Stop) -> bool:
-    """False if asked to stop. A stage ends with a checkpoint, and the next one starts from it as a resume would."""
-    progress, config, corpus = run.progress, run.stages[run.progress.stage], run.corpora[run.progress.stage]
-    rows, saved = Rows(corpus, config), progress.step
-    start.announce(config, rows.epoch, ranks.connect(), ranks.layout(config.parallel.sp))
-    if rows.epoch and progress.stage and not progress.stage_step and config.data != run.stages[progress.stage - 1].data:
-        progress.rows += -progress.rows % rows.epoch  # new rows start with a whole pass
-    with closing(_engine(config, run.checkpoint)) as engine:
-        if watch.behind:
-            if config.eval.every:  # were it the evaluation that ended the last job, this one would end alike
-                console.say(f"step {progress.step} was cut short, perhaps in its evaluation; eval.every=0 skips that")
-            _report(run, engine, rows, watch)
-            if progress.stage_step >= config.train.steps:
-                return True
-        for _ in _steps(engine, rows, progress):
-            require(
-                progress.skipped_in_a_row < config.train.max_skipped,
-                f"{progress.skipped_in_a_row} steps in a row had a non-finite gradient, up to step {progress.step}. "
-                f"Last checkpoint: {run.checkpoint or 'none'}. Lower train.lr or look at the data, and run it again",
-            )
-            stopping = bool(ranks.reduce([bool(stop.reason())])[0])
-            ends = progress.stage_step == config.train.steps
-            due = progress.step // config.train.save_every > saved // config.train.save_every
-            if stopping or ends or (due and not progress.skipped_in_a_row):
-                watch.sync()
-                saved = progress.step
-                run.checkpoint = checkpoint.save(
-                    run.folder, engine, progress, corpus.tokenizer, start.fingerprint(corpus)
-                )
-            _report(run, engine, rows, watch)
-            if stopping:
-                console.say(f"stopped by {next(filter(None, ranks.gather(stop.reason())), 'request')}")
-                stop.file.unlink(missing_ok=True)
-                return False
-    return True
+def _train_leg(run: Run, leg: Leg, engine: Engine, logger: Logger, stop: Stop) -> bool:
+    """True if asked to stop. A leg ends with a checkpoint, and the next one starts from it as a resume would."""
+    config, progress, health = leg.config, run.progress, run.progress.health
+    rows = Rows(run.corpora[progress.stage], config, progress.place, leg.weights)
+    place = progress.place = rows.place
+    preflight.announce(leg, rows, engine.device)
+    teacher, vocab_size = _teacher(config), config.model.vocab_size or 0
+    if teacher and health.ceiling is None:  # a loss against the teacher gives no scale for one against the text
+        health.allow(divergence.probe(_scorer(engine), rows, place.rows), vocab_size)
+
+    machine.peak_flops(engine.device, engine.dtype)  # measured once, while the device has room for it
+    numbers = range(place.rows, place.rows + config.train.rows)
+    work = fetch(engine, rows.train, numbers)
+    while progress.stage_step < leg.until:
+        began = time.perf_counter()
+        lr = leg.schedule.rate(progress.stage_step + 1)
+        own_loss = accumulate(engine, work, teacher, logger.within_step)
+        next_numbers = range(numbers.stop, numbers.stop + config.train.rows)
+        next_work = fetch(engine, rows.train, next_numbers)  # while the GPU is busy
+        norm = engine.step(lr)
+        (loss,) = ranks.reduce([own_loss.item()])
+
+        progress.advance(len(numbers), sum(map(rows.tokens, numbers)), skipped=not math.isfinite(norm))
+        progress.metrics = _metrics(engine, progress, work, loss, norm, lr, began)
+        health.note(loss, norm, vocab_size)
+
+        stopping = bool(ranks.reduce([bool(stop.reason())])[0])
+        saving = stopping or progress.stage_step == leg.until or progress.step % config.train.save_every == 0
+        if health.bad_in_a_row >= config.train.max_skipped:
+            fault = f"{health.bad_in_a_row} steps in a row had a wild loss or a non-finite gradient"
+        else:
+            fault = _save(run, engine, rows, numbers.start, logger) if saving else ""
+        if fault:
+            logger.log(progress.metrics)
+            divergence.fail(run, fault)
+
+        pictures = _evaluate(run, engine, rows) if _evaluation_is_due(run, config) else {}
+        logger.log(progress.metrics, pictures)
+        if stopping:
+            console.say(f"stopped by {next(filter(None, ranks.gather(stop.reason())), 'request')}")
+            stop.file.unlink(missing_ok=True)
+            return True
+        numbers, work = next_numbers, next_work
+    return False
 
 
-def _report(run: start.Run, engine: Engine, rows: Rows, watch: Watch) -> None:
-    """Log the last step, with an evaluation if one is due."""
-    progress, config, pictures = run.progress, engine.config, dict[str, Path]()
-    if config.eval.every and (progress.stage_step == config.train.steps or progress.step % config.eval.every == 0):
-        scorer = Scorer(engine.model, engine.device, engine.layout, lockstep=config.parallel.zero == 3)
-        tokenizer, folder = run.corpora[progress.stage].tokenizer, run.folder / "eval" / f"step-{progress.step:08d}"
-        held = [row for each in rows.validation(config.eval.rows).values() for row in each]
-        scores, pictures = during.report(scorer, config, tokenizer, held, folder)
-        progress.metrics |= console.finite(scores)
-    watch.log(progress.metrics, pictures)
+def _enter_next_leg(run: Run) -> Leg:
+    progress, stages = run.progress, run.facts.stages
+    if progress.stage_step == stages[progress.stage].train.steps:
+        progress.stage, progress.stage_step = progress.stage + 1, 0
+    stage = stages[progress.stage]
+    leg = next(leg for leg in schedule.legs(stage) if leg.until > progress.stage_step)
+    for entry in stage.train.earlier:
+        if entry["until"] == leg.until:
+            console.say(f"train.earlier applies: {entry}")
+    progress.health = progress.health.under(state.objective(progress.stage, leg.config, leg.weights))
+    return leg
 
 
 def _engine(config: Config, saved: Path | None) -> Engine:
@@ -118,42 +116,87 @@ def _engine(config: Config, saved: Path | None) -> Engine:
         engine = Engine(config, None)
         checkpoint.restore(saved, engine)
         return engine
+    if config.model.pretrained:
+        return Engine(config, weights.pretrained(config.model))
+    return Engine(config, weights.fresh(config.model, config.run.seed))
+
+
+def _teacher(config: Config) -> Decoder | None:
+    if not config.train.distill:
+        return None
     model = config.model
-    return Engine(config, weights.pretrained(model) if model.pretrained else weights.fresh(model, config.run.seed))
+    alike = f"train.precision={config.train.precision}", f"model.kernel={model.kernel}"
+    return load(str(model.pretrained), f"model.vocab_size={model.vocab_size}", *alike)
 
 
-def _steps(engine: Engine, rows: Rows, progress: checkpoint.Progress) -> Iterator[None]:
-    """Take the stage's remaining steps, and yield when each is recorded in `progress`."""
-    train, model = engine.config.train, engine.config.model
-    alike = f"train.precision={train.precision}", f"model.kernel={model.kernel}"
-    teacher = load(str(model.pretrained), *alike) if train.distill else None
-    peak = machine.peak_flops(engine.device, engine.dtype) * engine.layout.world
-    following = fetch(engine, rows.train, range(progress.rows, progress.rows + train.rows))
-    while progress.stage_step < train.steps:
-        began, work = time.perf_counter(), following
-        progress.step, progress.stage_step = progress.step + 1, progress.stage_step + 1
-        progress.rows += train.rows
-        loss = accumulate(engine, work, teacher)
-        following = fetch(engine, rows.train, range(progress.rows, progress.rows + train.rows))  # while the GPU works
-        lr = learning_rate(train, progress.stage_step)
-        norm = engine.step(lr)
-        progress.skipped += not math.isfinite(norm)
-        progress.skipped_in_a_row = 0 if math.isfinite(norm) else progress.skipped_in_a_row + 1
-        (mean_loss,) = ranks.reduce([loss.item()])
-        used, sent = ranks.reduce([machine.peak_memory(engine.device), work.traffic.bytes_sent], largest=True)
-        seconds = time.perf_counter() - began
-        progress.metrics = console.finite(
-            {
-                "step": progress.step,
-                "stage": progress.stage + 1,
-                "loss": mean_loss,
-                "grad_norm": norm,
-                "lr": lr,
-                "tokens_per_second": work.tokens / seconds,
-                "mfu": work.flops / seconds / peak,
-                "peak_memory_bytes": int(used),
-                "sp_bytes_sent": int(sent),
-                "skipped_steps": progress.skipped,
-            }
-        )
-        yield
+def _scorer(engine: Engine) -> Scorer:
+    lockstep = engine.config.parallel.zero == 3
+    return Scorer(engine.model, engine.device, engine.layout, lockstep, engine.shelf)
+
+
+def _metrics(
+    engine: Engine, progress: state.Progress, work: Work, loss: float, norm: float, lr: float, began: float
+) -> dict[str, Any]:
+    used, sent = ranks.reduce([machine.peak_memory(engine.device), work.traffic.bytes_sent], largest=True)
+    seconds = time.perf_counter() - began
+    metrics = {
+        "step": progress.step,
+        "stage": progress.stage + 1,
+        "loss": loss,
+        "grad_norm": norm,
+        "lr": lr,
+        "tokens_seen": progress.tokens,
+        "tokens_per_second": work.tokens / seconds,
+        "mfu": work.flops / seconds / machine.peak_flops(engine.device, engine.dtype) / engine.layout.world,
+        "peak_memory_bytes": int(used),
+        "sp_bytes_sent": int(sent),
+        "skipped_steps": progress.skipped,
+    }
+    return console.finite(metrics)
+
+
+def _save(run: Run, engine: Engine, rows: Rows, first_row: int, logger: Logger) -> str:
+    """Why the run has diverged, or nothing if it may go on."""
+    progress, health = run.progress, run.progress.health
+    ends_stage = progress.stage_step == run.facts.stages[progress.stage].train.steps
+    if fault := divergence.weights_fault(_scorer(engine), rows, first_row, health):
+        return fault
+    if ends_stage and health.risen:
+        fault = f"its loss has risen from about {health.lowest:.3g} to {health.average:.3g}"
+    elif ends_stage and health.bad_in_a_row == progress.stage_step:
+        fault = "no step of the stage had a sound loss and gradient"
+
+    # A run may recover from a spike, so it is saved meanwhile. Such a checkpoint never displaces the last sound one.
+    sound = not fault if ends_stage else not (health.risen or health.bad_in_a_row)
+    logger.sync()
+    try:
+        run.checkpoint = checkpoint.save(run.folder, engine, progress, run.facts, sound)
+    except checkpoint.NotFinite as error:
+        return str(error)
+    if engine.layout.rank == 0:
+        retention.prune(run.folder, engine.config.train.keep)
+    return fault
+
+
+def _evaluation_is_due(run: Run, config: Config) -> bool:
+    progress, every = run.progress, config.eval.every
+    ends_stage = progress.stage_step == run.facts.stages[progress.stage].train.steps
+    return every > 0 and (ends_stage or progress.step % every == 0)
+
+
+def _evaluate(run: Run, engine: Engine, rows: Rows) -> dict[str, Path]:
+    """Add the scores to the last step's metrics, and give the pictures."""
+    scores, pictures = periodic.evaluate(_scorer(engine), engine.config, rows, run.progress.step)
+    run.progress.metrics |= console.finite(scores)
+    return pictures
+
+
+def _log_the_saved_step(run: Run, config: Config, logger: Logger) -> None:
+    """A step is saved before it is evaluated and logged, so a job can end in between."""
+    progress, pictures = run.progress, {}
+    if _evaluation_is_due(run, config):
+        console.say(f"step {progress.step} was cut short, perhaps in its evaluation; eval.every=0 skips that")
+        rows = Rows(run.corpora[progress.stage], config, weights=list(progress.place.weights.values()))
+        with closing(_engine(config, run.checkpoint)) as engine:
+            pictures = _evaluate(run, engine, rows)
+    logger.log(progress.metrics, pictures)

@@ -1,187 +1,216 @@
-"""Before the first step: take the run folder, prepare the data, and hold the settings against the checkpoint."""
+"""Before the first step: begin a run or resume one, and prepare the data that its remaining steps need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from farspan import console, store
-from farspan.config import saved as kept
-from farspan.config.model import SECTIONS, RopeConfig
-from farspan.config.pretrained import settings_of
+from farspan.config import saved
+from farspan.config.pretrained import is_checkpoint, locate, settings_of
 from farspan.config.schema import Config
-from farspan.config.tree import differences, merge
+from farspan.data import cache, listing, prepare
 from farspan.data.corpus import Corpus
-from farspan.data.prepare import hold_out, tokenize
+from farspan.data.rows import Rows
 from farspan.data.tokenizer import Tokenizer
-from farspan.device import dtype_of
+from farspan.data.vocabulary import embedding_rows
 from farspan.errors import UserError, require
-from farspan.eval import during
-from farspan.kernels.choose import choose, describe, self_check
+from farspan.eval import periodic
 from farspan.parallel import ranks
-from farspan.plan import budget, compute, memory
-from farspan.plan.warnings import warnings
-from farspan.train import checkpoint, format1, machine, room
-from farspan.train.checkpoint import Progress
-from farspan.train.stop import STOP_FILE
-
-HEADER = "# Written by farspan: this run's settings, with every key spelt out.\n"
-# A change to these makes it another run, with another model or other rows. Only the kernel is free.
-_FROZEN = ("model.", "run.seed", "data.length", "data.validation")
+from farspan.train import format1, machine, preflight, retention, schedule
+from farspan.train.folder import taken
+from farspan.train.history import History
+from farspan.train.resume import Resume
+from farspan.train.state import Facts, Progress, fingerprint
 
 
 @dataclass
 class Run:
     folder: Path
-    stages: list[Config]  # with model.vocab_size filled in
-    corpora: list[Corpus]  # one for each stage
-    checkpoint: Path | None  # the newest
-    progress: Progress
-    changes: list[str]  # to the settings, since that checkpoint
+    facts: Facts
+    corpora: dict[int, Corpus]  # by stage, for those with work left
+    progress: Progress = field(default_factory=Progress)
+    checkpoint: Path | None = None  # the newest
+    changes: list[str] = field(default_factory=list)  # to the settings, since that checkpoint
+    unlogged: Config | None = None  # the stage's settings, if the last job ended between a save and that step's log
 
     @property
     def steps(self) -> int:
-        """The last step, under today's settings."""
-        at = self.progress
-        return at.step + sum(
-            max(0, c.train.steps - at.stage_step * (n == 0)) for n, c in enumerate(self.stages[at.stage :])
-        )
+        """The number of its last step."""
+        before = self.progress.step - self.progress.stage_step
+        return before + sum(stage.train.steps for stage in self.facts.stages[self.progress.stage :])
+
+    def write_config(self) -> None:
+        stages = self.facts.stages
+        if self.facts.replanned and (len(self.facts.held_out.documents) or self.facts.held_out.tails):
+            stages = [replace(each, data=replace(each.data, validation_from=saved.THIS_RUN)) for each in stages]
+        saved.write_config(self.folder, stages)
 
 
 @contextmanager
-def opened(stages: list[Config]) -> Iterator[Run]:
-    """Every rank must call it. The folder is this job's until the block ends."""
+def opened(stages: list[Config], command: Sequence[str]) -> Iterator[Run]:
+    """Every rank must call it. `command` is the CONFIG and overrides that gave the stages, for messages."""
     device, layout = machine.start(stages), ranks.layout(1)
     folder = Path(stages[0].run.dir).expanduser()
-    lock = FileLock(folder / "lock", timeout=0)
-    try:
+    with taken(folder, layout.rank):
+        newest = retention.newest(folder, layout.rank, layout.world)
+        if newest:
+            run = _resume(folder, stages, newest, command or [str(folder / saved.CONFIG)], device)
+        else:
+            run = _begin(folder, stages, device)
+        for number in run.corpora:
+            preflight.check_memory(run.facts.stages[number], device)
+            periodic.check(run.facts.stages[number], run.facts.tokenizer)
         with ranks.together():
             if layout.rank == 0:
-                _take(folder, lock)
-        newest = checkpoint.newest(folder, layout.rank, layout.world)
-        run = _prepare(folder, stages, newest)
-        with ranks.together():
-            for stage in run.stages[run.progress.stage :]:
-                during.check(stage, run.corpora[0].tokenizer)
-                _check_fit(stage, device, layout.world)
-            if layout.rank == 0:
-                kept.write_config(folder, run.stages)
-                if (source := stages[0].model.pretrained) and not newest:
-                    kept.write_pretrained(folder, {source: settings_of(source)})
+                _record(run)
         yield run
-    finally:
-        lock.release()
 
 
-def _take(folder: Path, lock: FileLock) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"another job is writing {folder}; stop it, or set another run.dir") from None
-    resolved = folder / "config.yaml"
-    ours = (
-        resolved.read_bytes().startswith(HEADER.encode())
-        if resolved.exists()
-        else not (folder / "metrics.jsonl").exists()
-    )
-    require(
-        ours or store.checkpoints(folder),
-        f"{folder} holds a config.yaml or metrics.jsonl that training would overwrite; set another run.dir",
-    )
-    checkpoint.remove_drafts(folder)
-    (folder / STOP_FILE).unlink(missing_ok=True)  # it was meant for an earlier job
-
-
-def _prepare(folder: Path, stages: list[Config], newest: Path | None) -> Run:
-    saved = store.read_manifest(newest) if newest else {}
-    tokenizer, data = None, stages[0].data
-    if (
-        newest
-        and all(saved["config"]["data"][key] == getattr(data, key) for key in ("tokenizer", "vocab_size"))
-        and not data.tokenizer
-    ):
-        tokenizer = Tokenizer.load(newest)  # trained again by a newer library, it might come out otherwise
-    corpora = tokenize(stages, tokenizer)
+def _begin(folder: Path, stages: list[Config], device: torch.device) -> Run:
+    preflight.check(stages, device)
+    corpora = prepare.tokenize(stages, None)
+    _check_ranks_agree(corpora)
+    corpora = prepare.hold_out(corpora, prepare.inherited(stages[0].data.validation_from))
     tokenizer = corpora[0].tokenizer
-    corpora = hold_out(corpora, format1.held_out(corpora if saved.get("format") == 1 else []))
-    size = stages[0].model.vocab_size or tokenizer.size
-    require(size >= tokenizer.size, f"model.vocab_size={size} is less than the tokenizer's {tokenizer.size}; raise it")
-    stages = [replace(stage, model=replace(stage.model, vocab_size=size)) for stage in stages]
-    progress = Progress(**saved.get("progress", {}))
-    require(progress.stage < len(stages), f"{folder} has reached stage {progress.stage + 1}, which this config lacks")
-    changes = _changes(folder, saved, stages[progress.stage], corpora[progress.stage]) if newest else []
-    return Run(folder, stages, corpora, newest, progress, changes)
+    stages = list(map(_with_steps, _sized(stages, tokenizer), corpora))
+    fingerprints, pretrained = [fingerprint(corpus) for corpus in corpora], _digest(stages[0].model.pretrained)
+    facts = Facts(stages, tokenizer, corpora[0].held_out, fingerprints, _commits(corpora), pretrained)
+    return Run(folder, facts, dict(enumerate(corpora)))
 
 
-def fingerprint(corpus: Corpus) -> dict[str, Any]:
-    return {"digest": corpus.digest, "documents": corpus.documents, "tokens": corpus.tokens}
+def _resume(folder: Path, stages: list[Config], newest: Path, command: Sequence[str], device: torch.device) -> Run:
+    manifest = store.read_manifest(newest)
+    current = manifest["progress"]["stage"]
+    require(current < len(stages), f"{folder} has reached stage {current + 1}, which this config lacks")
+    if "stages" in manifest:
+        progress, facts = Progress.read(manifest), Facts.read(newest, manifest)
+        stages = _sized(stages, facts.tokenizer)
+    else:
+        stages = _sized(stages, Tokenizer.load(newest))
+        progress, facts = format1.migrate(newest, manifest, stages)
+    resume = Resume(folder, progress, facts, command)
+    resume.check_settings(stages)
 
-
-def _changes(folder: Path, saved: dict[str, Any], config: Config, corpus: Corpus) -> list[str]:
-    """What is new since the checkpoint and takes effect. Anything else is refused."""
-    # A key that the checkpoint's release did not have had its default.
-    before, after = merge(asdict(Config()), saved["config"]), asdict(config)
-    for model in (before["model"], after["model"]):  # what each kind of layer gets counts, not how it was spelt
-        ropes = {name: RopeConfig(**model["rope"]).of(kind) for kind, name in SECTIONS.items()}
-        model["rope"] = {name: {"theta": rope.theta, **rope.scaled} for name, rope in ropes.items()}
-    changed = differences(before, after)
-    refused = [change for key, change in changed.items() if key.startswith(_FROZEN) and key != "model.kernel"]
-    other = differences(
-        {"tokenizer": saved["tokenizer"], "corpus": saved["corpus"]},
-        {"tokenizer": corpus.tokenizer.digest, "corpus": fingerprint(corpus)},
-    )
-    if other:
-        refused += [*other.values(), *(change for key, change in changed.items() if key.startswith("data."))]
-    listed = "".join(f"\n  {change}" for change in dict.fromkeys(refused))
-    require(
-        not refused,
-        f"{folder} cannot resume, because these differ from its checkpoint:{listed}\n"
-        f"Change them back; or go on from its weights in another run.dir, with model.pretrained={folder}",
-    )
-    return list(changed.values())
-
-
-def _check_fit(config: Config, device: torch.device, world: int) -> None:
-    dtype = dtype_of(config.train.precision, device)
-    here = room.this_machine(device)
-    needed, there = sum(memory.peak(config, here, budget.least(config)).values()), here.memory
-    # Short of the plan's own error, try: a failed allocation is reported too. A CPU's kernel would just kill the run.
-    require(
-        needed < 1.25 * there,
-        f"this needs about {console.size(needed)} and the device has {console.size(there)}. {memory.ADVICE}",
-    )
-    for kind in _kinds(config):
-        choose(config.model.kernel, device, dtype, *kind)
-
-
-def _kinds(config: Config) -> list[tuple[int, int, int, int | None, bool]]:
-    model = config.model
-    kinds = ((layer.window, layer.positions == "alibi") for layer in model.schedule)
-    return [(model.heads, model.kv_heads, model.head_dim, *kind) for kind in dict.fromkeys(kinds)]
-
-
-def announce(config: Config, epoch: int | None, device: torch.device, layout: ranks.Layout) -> None:
-    """Say what a stage will run on, check its kernels against the reference, and warn of what looks unmeant."""
-    model, dtype = config.model, dtype_of(config.train.precision, device)
-    console.say(
-        f"model: {compute.parameters(model):,} parameters, layers {compute.letters(model)}, "
-        f"rows of {config.data.length:,} tokens, {str(dtype).removeprefix('torch.')} on {device.type}, "
-        f"dp {layout.dp} x sp {layout.sp}, ZeRO-{config.parallel.zero}"
-    )
-    if epoch:
-        passes = config.train.steps * config.train.rows / epoch
-        console.say(f"data: {epoch:,} training rows, so {config.train.steps:,} steps make {passes:,.2f} passes")
-    errors: dict[str, float] = {}
+    # A finished stage needs neither its files nor its teacher, unless its last step has still to be evaluated.
+    finished = resume.is_finished(current, stages[current])
     with ranks.together():
-        for kind in _kinds(config):
-            kernel = choose(model.kernel, device, dtype, *kind)
-            errors[describe(kernel)] = max(errors.get(describe(kernel), 0), self_check(kernel, device, dtype, *kind))
-    for name, error in errors.items():
-        console.say(f"kernel: {name}, within {error:.0e} of the reference")
-    for warning in warnings(config, layout.dp):
-        console.warn(warning)
+        unlogged = console.FIRST_RANK and History(folder).last_step() < progress.step
+    unlogged = ranks.gather(unlogged)[0]
+    evaluates = unlogged and stages[current].eval.every
+    needed = range(current + 1 if finished and not evaluates else current, len(stages))
+    preflight.check([stages[number] for number in needed], device)
+    pretrained = _check_pretrained(resume, stages, current + 1 if finished else current)
+    corpora = _corpora(resume, stages, needed)
+
+    settled = [resume.as_it_ran(number, stage) for number, stage in enumerate(stages[: current + 1])]
+    if not finished:
+        settled[current] = resume.continued(stages[current], Rows(corpora[current], stages[current]).epoch)
+    for number in range(current + 1, len(stages)):
+        settled.append(_with_steps(stages[number], corpora[number]))
+
+    fingerprints = facts.corpora[: current + 1] + [fingerprint(corpora[n]) for n in range(current + 1, len(stages))]
+    facts = replace(
+        facts,
+        stages=settled,
+        held_out=corpora[needed[0]].held_out if needed else facts.held_out,
+        corpora=fingerprints,
+        commits=_commits(list(corpora.values())) | facts.commits,
+        pretrained=pretrained,
+        replanned=facts.replanned or _digests(fingerprints) != _digests(facts.corpora),
+    )
+    last = replace(settled[current], parallel=stages[current].parallel, eval=stages[current].eval)
+    return Run(folder, facts, corpora, progress, newest, resume.changes(settled[current]), last if unlogged else None)
+
+
+def _corpora(resume: Resume, stages: list[Config], needed: range) -> dict[int, Corpus]:
+    """Those of the `needed` stages. The data of a finished one is read only to see that it is the same."""
+    facts, corpora = resume.facts, {}
+    for number, stage in enumerate(stages):
+        if number in needed or resume.names_other_data(number, stage):
+            (corpora[number],) = prepare.tokenize([stage], facts.tokenizer, facts.commits)
+        elif not needed and number == resume.progress.stage:
+            # The same command on edited files must not pass for a run on them. Files that are gone contradict nothing.
+            with suppress(UserError):
+                (corpora[number],) = prepare.tokenize([stage], facts.tokenizer, facts.commits)
+    _check_ranks_agree([corpora[number] for number in needed])
+    with ranks.together():
+        for number, corpus in corpora.items():
+            if number <= resume.progress.stage:
+                resume.check_data(number, stages[number], corpus)
+    if not needed:
+        return {}
+    return dict(zip(needed, prepare.hold_out([corpora[number] for number in needed], facts.held_out), strict=True))
+
+
+def _check_pretrained(resume: Resume, stages: list[Config], first: int) -> str | None:
+    """Its digest. The model is looked at only if it has a new name, or a stage from `first` on learns from it."""
+    name = stages[0].model.pretrained
+    teaches = any(stage.train.distill for stage in stages[first:])
+    if not teaches and name == resume.facts.stages[-1].model.pretrained:
+        return resume.facts.pretrained
+    digest = _digest(name)
+    resume.check_pretrained(name, digest)
+    return digest
+
+
+def _digest(model: str | None) -> str | None:
+    """Of a model's weights and settings, wherever it lies. Every rank must call it, and reads a share."""
+    if not model:
+        return None
+    layout = ranks.layout(1)
+    with ranks.together():
+        folder = locate(model)
+        if is_checkpoint(folder):
+            manifest = store.read_manifest(folder)
+            own = [manifest["files"][path.name] for path in store.listed(folder, "model-*")]
+            own.append(cache.fingerprint(manifest["config"]["model"]))
+        else:
+            files = [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]
+            own = [store.checksum(path) for path in files[layout.rank :: layout.world]]
+    return cache.fingerprint(sorted({checksum for part in ranks.gather(own) for checksum in part}))
+
+
+def _with_steps(stage: Config, corpus: Corpus) -> Config:
+    return schedule.shortened(schedule.with_steps(stage, Rows(corpus, stage).epoch))
+
+
+def _sized(stages: list[Config], tokenizer: Tokenizer) -> list[Config]:
+    rows = embedding_rows(stages[0], tokenizer)
+    return [replace(stage, model=replace(stage.model, vocab_size=rows)) for stage in stages]
+
+
+def _commits(corpora: Sequence[Corpus]) -> dict[str, str]:
+    shards = [shard for corpus in corpora for shard in (*corpus.shards.values(), *corpus.validation_shards.values())]
+    return {name: commit for shard in shards for name, commit in shard.commits.items()}
+
+
+def _digests(fingerprints: list[dict[str, Any]]) -> list[str | None]:
+    return list(dict.fromkeys(each.get("digest") for each in fingerprints))
+
+
+def _check_ranks_agree(corpora: Sequence[Corpus]) -> None:
+    first, *others = ranks.gather([fingerprint(corpus) for corpus in corpora])
+    differing = [rank for rank, other in enumerate(others, 1) if other != first]
+    if differing:
+        raise UserError(
+            f"ranks 0 and {differing[0]} have read different data; give all nodes the same files or one data.cache, "
+            "and name a hub data set with its @REVISION"
+        )
+
+
+def _record(run: Run) -> None:
+    """Write the files that say what the run is."""
+    run.write_config()
+    pretrained = run.facts.stages[0].model.pretrained
+    known = saved.read_pretrained(run.folder) if run.checkpoint else {}
+    if pretrained and pretrained not in known:
+        saved.write_pretrained(run.folder, known | {pretrained: settings_of(pretrained)})
+    if not run.checkpoint:
+        listing.clear(run.folder)
+    for number, corpus in run.corpora.items():
+        # A stage that has not begun may have been given more held-out documents since its list was written.
+        listing.write(run.folder, corpus, again=run.facts.replanned and number > run.progress.stage)

@@ -8,12 +8,14 @@ import torch
 from commands import BYTES, command
 from hf_models import their_logits
 from safetensors.torch import load_file, save_file
-from tiny import CPU, random_row, random_tokens, tiny_config, tiny_model
+from tiny import CPU, random_tokens, tiny_config, tiny_model
 from torch.nn import functional as F
 
 from farspan.data import encode
+from farspan.data.prepare import prepare
+from farspan.data.rows import Rows
 from farspan.data.tokenizer import Tokenizer
-from farspan.eval import during, perplexity, scoring
+from farspan.eval import periodic, perplexity, scoring
 from farspan.eval.scoring import Scorer
 
 TEXTS = ["Call me a long document. " * 9 + "\n", "short\n", "Another, of a middling length. " * 3 + "\n"]
@@ -93,16 +95,29 @@ def test_a_diverged_model_still_gives_valid_json(model, data, tmp_path):
     assert json.loads(out, parse_constant=pytest.fail)["loss"] is None
 
 
-def test_report_during_training(tmp_path):
-    decoder, config = tiny_model(), tiny_config("eval.tasks=[copy]", "data.length=64")
-    rows = [random_row([30], 64), random_row([3], 64, seed=1)]
-    metrics, pictures = during.report(Scorer(decoder, CPU), config, BYTES, rows, tmp_path / "new")
-    each = [losses(decoder.logits(tokens), tokens) for tokens in (rows[0].tokens[:30], rows[1].tokens[:3])]
-    assert metrics["validation_loss"] == pytest.approx(torch.cat(each).mean().item())
+def test_evaluation_during_training_gives_the_loss_of_each_source(tmp_path):
+    for letter, size in ("a", 30), ("b", 3):
+        (tmp_path / f"{letter}.jsonl").write_text("".join(json.dumps(letter * size + n) + "\n" for n in "01"))
+    settings = (
+        f"run.dir={tmp_path / 'run'}",
+        "data.length=64",
+        f"data.path={{{tmp_path}/a.jsonl: 3, {tmp_path}/b.jsonl: 1}}",
+    )
+    decoder, config = tiny_model(), tiny_config("eval.tasks=[copy]", *settings)
+    rows = Rows(prepare(config, BYTES), config)
+    metrics, pictures = periodic.evaluate(Scorer(decoder, CPU), config, rows, 7)
+    each = {}
+    for source, (row,) in rows.validation(8).items():
+        tokens = row.tokens[: row.bounds[1]]
+        each[f"validation_loss/{source}"] = losses(decoder.logits(tokens), tokens).mean().item()
+    assert {key: metrics[key] for key in each} == pytest.approx(each)
+    first, second = each.values()
+    assert metrics["validation_loss"] == pytest.approx(0.75 * first + 0.25 * second)
     assert metrics["retrieval/copy/64/accuracy"] < 0.1 < metrics["retrieval/copy/64/answer_loss"]
-    assert sorted(pictures.values()) == sorted((tmp_path / "new").iterdir())
+    assert sorted(pictures.values()) == sorted((tmp_path / "run/eval/step-00000007").iterdir())
     assert len(pictures) == 2
-    assert during.report(Scorer(decoder, CPU), tiny_config(), BYTES, [], tmp_path / "none") == ({}, {})
+    bare = tiny_config(*settings, "data.validation=0")
+    assert periodic.evaluate(Scorer(decoder, CPU), bare, Rows(prepare(bare, BYTES), bare), 8) == ({}, {})
 
 
 @pytest.mark.parametrize("kind", ["perplexity", "retrieval"])

@@ -11,7 +11,7 @@ from tiny import CPU, tiny_config, tiny_model
 import farspan
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError
-from farspan.eval import during, retrieval
+from farspan.eval import periodic, retrieval
 from farspan.eval.retrieval import Outcome, Reach
 from farspan.eval.scoring import Scorer
 from farspan.eval.tasks import TASKS, Suite, build, haystack
@@ -66,7 +66,7 @@ def test_prompts_depend_on_the_seed_and_not_on_the_rest_of_the_grid():
 @pytest.mark.parametrize("task", TASKS)
 def test_a_prompt_that_cannot_fit_is_refused_before_training(task):
     with pytest.raises(UserError, match="cannot hold its needles"):
-        during.check(tiny_config(f"eval.tasks=[{task}]", "eval.lengths=[4096,8]"), BYTES)
+        periodic.check(tiny_config(f"eval.tasks=[{task}]", "eval.lengths=[4096,8]"), BYTES)
 
 
 def test_scores_equal_those_from_plain_logits():

@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 import torch
+from launching import metrics
 from safetensors.torch import load_file
 
 from farspan import store
@@ -28,9 +29,13 @@ def write_job(folder):
     return folder / "job.yaml"
 
 
+def losses(run):
+    return [(record["step"], record["loss"]) for record in metrics(run)]
+
+
 def final_tensors(run):
     newest = store.checkpoints(Path(run))[0]
-    return {name: x for path in newest.glob("*.safetensors") for name, x in load_file(path).items()}
+    return {name: x for path in newest.glob("*-*.safetensors") for name, x in load_file(path).items()}
 
 
 def assert_same_tensors(one, other):

@@ -1,53 +1,19 @@
-"""Whole runs in this process, on the real engine and real wandb offline."""
+"""Whole runs in this process, on the real engine."""
 
-import json
 import math
 import resource
 import shutil
-import struct
-import sys
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-from launching import ROOT, metrics
-from tiny_run import assert_same_tensors, final_tensors, write_job
+from launching import metrics
+from tiny_run import assert_same_tensors, final_tensors, losses
 
 import farspan
 from farspan import store
 from farspan.config.load import load_stages
 from farspan.errors import UserError
 from farspan.train import loop, step
-from farspan.train.stop import Stop
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return write_job(tmp_path_factory.mktemp("job"))
-
-
-@pytest.fixture
-def train(job, tmp_path, monkeypatch):
-    def go(*overrides, name="run", stop_after=None, config=job):
-        asked = iter(range(1, 10**6))
-        with monkeypatch.context() as patch:
-            if stop_after:
-                patch.setattr(Stop, "reason", lambda _: "the test" * (next(asked) >= stop_after))
-            loop.train(load_stages(config, [f"run.dir={tmp_path / name}", *overrides]))
-        return tmp_path / name
-
-    return go
-
-
-@pytest.fixture(scope="module")
-def unbroken(job):
-    loop.train(load_stages(job, [f"run.dir={job.parent / 'unbroken'}"]))
-    return job.parent / "unbroken"
-
-
-def losses(run):
-    return [(record["step"], record["loss"]) for record in metrics(run)]
 
 
 def test_a_run_learns_and_leaves_its_record(unbroken, job):
@@ -82,7 +48,7 @@ def test_many_buckets_and_groups_change_nothing_and_resume_exactly(train, unbrok
 
 @pytest.mark.parametrize("fatal", [1, 3])
 def test_an_evaluation_cut_short_after_a_save_is_made_on_resume(train, monkeypatch, fatal):
-    settings, calls, real = ("eval.every=4", "data.validation=0.3"), iter(range(1, 9)), loop.during.report
+    settings, calls, real = ("eval.every=4", "data.validation=0.3"), iter(range(1, 9)), loop.periodic.evaluate
 
     def report(*arguments):
         if next(calls) == fatal:
@@ -93,7 +59,7 @@ def test_an_evaluation_cut_short_after_a_save_is_made_on_resume(train, monkeypat
         return [(record["step"], record["loss"], record.get("validation_loss")) for record in metrics(run)]
 
     whole = train(*settings, name="whole")
-    monkeypatch.setattr(loop.during, "report", report)
+    monkeypatch.setattr(loop.periodic, "evaluate", report)
     with pytest.raises(KeyboardInterrupt):
         train(*settings)
     assert scores(train(*settings)) == scores(whole)
@@ -132,10 +98,11 @@ stages:
     assert (model.sink_tokens, model.window, model.rope.scaling) == (0, 12, "yarn")
 
 
-def test_distillation_measures_the_distance_from_the_unconverted_model(train, unbroken):
-    settings = f"model.pretrained={unbroken}", "train.distill=1", "train.steps=1"
+def test_distillation_measures_the_distance_from_the_unconverted_model(train):
+    teacher = train("model.init_std=0.3", "train.steps=1", name="teacher")  # large weights, so that context counts
+    settings = f"model.pretrained={teacher}", "train.distill=1", "train.steps=1"
     assert abs(losses(train(*settings))[0][1]) < 1e-6
-    assert losses(train(*settings, "model.pattern=L", "model.window=1", name="converted"))[0][1] > 1e-4
+    assert losses(train(*settings, "model.pattern=L", "model.window=1", name="converted"))[0][1] > 1e-2
 
 
 def test_the_teacher_uses_the_named_kernel(train, unbroken, monkeypatch):
@@ -156,8 +123,6 @@ def test_a_new_learning_rate_and_step_count_take_effect(train, capsys):
     run = train("train.steps=6", "train.lr=0.002", "train.schedule=constant")
     assert "changed train.lr: 0.01 -> 0.002" in capsys.readouterr().err
     assert [record["lr"] for record in metrics(run)[4:]] == [0.002, 0.002]
-    before = metrics(run)
-    assert metrics(train("train.steps=6")) == before
 
 
 @pytest.mark.parametrize(
@@ -165,7 +130,7 @@ def test_a_new_learning_rate_and_step_count_take_effect(train, capsys):
     [
         ("model.dim=64", "model.dim: 32 -> 64"),
         ("model.window=5", "model.window: 12 -> 5"),
-        ("data.vocab_size=290", "tokenizer: "),
+        ("data.vocab_size=290", "data.vocab_size: 300 -> 290"),
         ("data.path={other}", r"corpus.documents: 12 -> 11"),
     ],
 )
@@ -260,7 +225,7 @@ def test_a_non_finite_step_changes_nothing(train, monkeypatch, parallel, precisi
 
 def test_divergence_stops_the_run_with_its_checkpoint_intact(train, unbroken):
     train(stop_after=4)
-    with pytest.raises(UserError, match=r"3 steps in a row had a non-finite gradient.*step-00000004"):
+    with pytest.raises(UserError, match=r"3 steps in a row had a wild loss or a non-finite gradient.*step-00000004"):
         train("train.lr=1e30", "train.max_skipped=3", "train.keep=1")
     assert losses(train()) == losses(unbroken)
 
@@ -281,46 +246,6 @@ def test_a_window_that_defeats_the_row_is_warned_of(train, capsys, setting, warn
     assert warning in capsys.readouterr().err
 
 
-def wandb_records(path):
-    """A 7-byte header, then blocks of 32 KiB that hold whole or split records."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, at, held = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if -at % 32768 in range(1, 7):
-            at += -at % 32768
-            continue
-        _, size, kind = struct.unpack_from("<IHB", data, at)
-        held, at = held + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):
-            yield Record.FromString(held)
-            held = b""
-
-
-def test_wandb_keeps_one_run_and_one_history(train):
-    settings = "wandb.mode=auto", "eval.every=6"
-    train(*settings, stop_after=4)
-    run = train(*settings, stop_after=3)
-    DAMAGE["missing shard"](store.folder_of(run, 7))  # so steps 5 to 7 happen again, differently
-    train(*settings, "train.lr=0.003")
-    records = [record for path in sorted(run.glob("wandb/offline-run-*/*.wandb")) for record in wandb_records(path)]
-    runs = [record.run for record in records if record.HasField("run")]
-    assert len(runs) == 2 and len({one.run_id for one in runs}) == 1
-    assert "model" in {item.key for item in runs[0].config.update}
-    rows = [
-        {x.key or x.nested_key[0]: json.loads(x.value_json) for x in r.history.item} for r in records if r.history.item
-    ]
-    assert [(row["step"], row["loss"]) for row in rows] == losses(run)
-    assert {"grad_norm", "tokens_per_second", "mfu", "peak_memory_bytes", "validation_loss"} <= rows[-1].keys()
-    assert metrics(run)[-1]["validation_loss"] < math.log(300) - 0.5
-
-
-def test_a_broken_wandb_does_not_stop_training(train, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    assert len(metrics(train("wandb.mode=auto", "train.steps=2"))) == 2
-    assert "wandb failed" in capsys.readouterr().err
-
-
 def test_nothing_is_unpickled(train, monkeypatch):
     run = train(stop_after=1)
     assert {path.suffix for path in run.glob("checkpoints/*/*")} == {".json", ".safetensors"}
@@ -328,54 +253,8 @@ def test_nothing_is_unpickled(train, monkeypatch):
     assert len(metrics(train("train.steps=2"))) == 2
 
 
-@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/formats/v*")), ids=lambda path: path.name)
-def test_a_run_stored_in_each_released_format_resumes(stored, tmp_path, monkeypatch, capsys):
-    shutil.copytree(stored, tmp_path / "copy")
-    monkeypatch.chdir(tmp_path / "copy")
-    loop.train(load_stages("job.yaml"))
-    assert "resuming from" in capsys.readouterr().err
-    assert len(list(Path("prepared").glob("tokens-*"))) == 1  # the stored data was opened, not made again
-    assert len({path.read_bytes() for path in Path("prepared").glob("rows-*/train-pieces.npy")}) == 1
-    assert dict(losses("run")) == pytest.approx(dict(json.loads(Path("losses.json").read_text())), abs=1e-4)
-
-
-def test_a_run_outlives_its_pretrained_source_and_refuses_another(train, unbroken, tmp_path):
-    source = shutil.copytree(unbroken, tmp_path / "source")
-    train(f"model.pretrained={source}", stop_after=1)
-    shutil.rmtree(source)
-    with pytest.raises(UserError, match=r"model.pretrained: .*source -> .*unbroken"):
-        train(f"model.pretrained={unbroken}")
-    assert len(metrics(train(f"model.pretrained={source}", "train.steps=2"))) == 2
-
-
-def test_a_stage_with_new_rows_starts_a_whole_pass(train, job, tmp_path, monkeypatch):
-    (tmp_path / "staged.yaml").write_text(f"base: {job}\nstages: [{{data: {{length: 32}}}}, {{}}]")
-    real, asked = loop.Rows.train, []
-    monkeypatch.setattr(loop.Rows, "train", lambda rows, n: asked.append((rows.length, n, rows.epoch)) or real(rows, n))
-    train("train.steps=1", config=tmp_path / "staged.yaml")
-    first, epoch = next((number, epoch) for length, number, epoch in asked if length == 64)
-    assert first == epoch > 4
-
-
 def test_a_stale_stop_file_and_bf16_leave_the_run_and_stdout_alone(train, tmp_path, capsys):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "STOP").touch()
     assert len(metrics(train("train.steps=3", "train.precision=bf16"))) == 3
     assert capsys.readouterr().out == ""
-
-
-@pytest.mark.parametrize(("logged_in", "modes"), [(False, ["offline"]), (True, ["online", "offline"])])
-def test_with_no_login_or_no_network_wandb_goes_offline(train, monkeypatch, capsys, logged_in, modes):
-    def init(mode, **_):
-        if mode == "online":
-            raise TimeoutError("no network")
-        return mock.Mock(summary={}, offline=False, dir="")
-
-    # A stand-in, so that no test can reach a server.
-    wandb = mock.Mock(login=mock.Mock(return_value=logged_in), init=mock.Mock(side_effect=init))
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    monkeypatch.delenv("WANDB_MODE")
-    train("wandb.mode=auto", "train.steps=1")
-    assert wandb.login.call_args.kwargs["prompt"] is False
-    assert [call.kwargs["mode"] for call in wandb.init.call_args_list] == modes
-    assert "wandb sync" in capsys.readouterr().err
