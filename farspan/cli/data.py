@@ -7,6 +7,14 @@ import click
 from farspan import console
 from farspan.cli import shared
 
+COUNTS = {"documents": "\ndocuments", "tokens": "\ntokens", "median_length": "median\nlength", "longest": "\nlongest"}
+LEFT_OUT = {
+    "empty": "empty documents",
+    "short": "documents under min_length",
+    "binary": "binary files",
+    "ignored": "ignored files",
+}
+
 
 @click.command()
 @shared.config_argument
@@ -47,5 +55,21 @@ def _show(report: dict[str, Any], title: str | None) -> None:
         "digest": report["digest"],
     }
     console.table(["", ""], facts.items(), title)
+    _show_sources(report["sources"])
     bars = ([f"{bar['up_to']:,}", f"{bar['documents']:,}", share(bar["tokens"])] for bar in report["histogram"])
     console.table(["\nlength up to", "\ndocuments", "\ntokens"], bars)
+
+
+def _show_sources(sources: list[dict[str, Any]]) -> None:
+    rows = []
+    for source in sources:
+        counts = [f"{source[key]:,}" if key in source else "" for key in COUNTS]
+        passes = f"{source['passes']:,.2f}" if "passes" in source else ""
+        rows.append([source["name"], *counts, f"{source['share']:.1%}", passes])
+    console.table(["\nsource", *COUNTS.values(), "share\nof rows", "\npasses"], rows)
+    for source in sources:
+        notes = [f"{count:,} {LEFT_OUT[kind]}" for kind, count in source.get("left_out", {}).items() if count]
+        if notes:
+            console.show(f"{source['name']}: left out {', '.join(notes)}")
+        if source.get("commit"):
+            console.show(f"{source['name']}: commit {source['commit']}")

@@ -3,6 +3,7 @@
 import difflib
 import math
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from farspan.config.limits import MAX_LENGTH, MAX_VOCABULARY, within
@@ -29,6 +30,11 @@ class Source:
     @property
     def synthetic(self) -> bool:
         return self.path.startswith(SYNTHETIC)
+
+    @property
+    def on_hub(self) -> bool:
+        """A local folder may stand in for a hub data set's name."""
+        return self.path.startswith(HUB) and not Path(self.path.removeprefix(HUB).split(":")[0]).is_dir()
 
 
 @dataclass(frozen=True)

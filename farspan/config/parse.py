@@ -5,8 +5,32 @@ from typing import IO, Any
 
 import yaml
 
+MAX_VALUES, MAX_DEPTH = 100_000, 32  # in one file, with its aliases spelt out
+TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep"
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [child for pair in node.value for child in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
+
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Nine lines of aliases can stand for a billion values, so they are counted before any is made."""
+        level, values = [node], 1
+        for _ in range(MAX_DEPTH):
+            parents, level = level, []
+            for parent in parents:
+                children = _children(parent)
+                level += children
+                values += len(children)
+                if values > MAX_VALUES:
+                    raise yaml.YAMLError(f"it holds over {MAX_VALUES:,} values, with its aliases spelt out")
+        if level:
+            raise yaml.YAMLError(TOO_DEEP)
+        return super().construct_document(node)
+
     def number(self, node: yaml.ScalarNode) -> int | float | str:
         text = node.value.replace("_", "")
         if ":" in text:
@@ -36,4 +60,7 @@ def parse(source: str | IO[bytes]) -> Any:
     >>> parse("[3:1, 0100, 1e-3, 16_384, 2027-01-01, null]")
     ['3:1', 100, 0.001, 16384, '2027-01-01', None]
     """
-    return yaml.load(source, _Loader)
+    try:
+        return yaml.load(source, _Loader)
+    except RecursionError:
+        raise yaml.YAMLError(TOO_DEEP) from None

@@ -83,3 +83,9 @@ def safe_cuts(tokenizer: Tokenizer) -> np.ndarray:
         for left, right in (*pairwise(text.encode()), *pairwise(text.replace("▁", " ").encode())):
             safe[left, right] = False
     return safe
+
+
+def cuts_in(text: bytes | bytearray, safe: np.ndarray) -> np.ndarray:
+    """The offsets inside `text` at which the table `safe` allows a cut."""
+    pairs = np.ndarray(max(len(text) - 1, 0), ">u2", text, strides=(1,))
+    return np.flatnonzero(safe.ravel()[pairs]) + 1

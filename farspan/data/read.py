@@ -1,206 +1,151 @@
-"""The documents of a source, streamed."""
+"""The documents of a source, streamed in a stable order from any place in it."""
 
-import bz2
-import codecs
-import csv
-import glob
-import gzip
 import io
-import json
-import lzma
-import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import pyarrow as pa
-
-from farspan.config.data import HUB
-from farspan.data.sources import files
+from farspan.config.data import HUB, Source
+from farspan.data import formats, hub
+from farspan.data.record import PATH_FIELDS, Joined, Records, required, text_of
+from farspan.data.sources import File, Listing, local_listing
 from farspan.errors import UserError, require
 
-
-class _Zstd(pa.CompressedInputStream):
-    """Arrow reports a truncated frame, where `zstandard` ends in silence, but it does not count what it has read."""
-
-    def __init__(self, packed: IO[bytes]) -> None:
-        super().__init__(packed, "zstd")
-        self.position = 0
-
-    def read(self, size: int | None = None) -> bytes:
-        self.position += len(data := super().read(size))
-        return data
-
-    def tell(self) -> int:
-        return self.position
-
-
-MAX_DOCUMENT = 2**29  # characters
-UNPACK: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _Zstd, ".zstd": _Zstd}
-Records = Iterator[tuple[str, Any]]  # where a record is, and its fields or its bare text
+ARCHIVES = ".zip", ".tar", ".tar.gz"
 
 
 def documents(path: str, column: str = "text", encoding: str = "utf-8") -> Iterator[str]:
-    """The documents of a source in a stable order, without the empty ones."""
-    return filter(None, texts(path, column, encoding))
+    """All the documents under a path, without the empty ones."""
+    yield from Reader(listing(Source(path, column=column, encoding=encoding)))
 
 
-def texts(path: str, column: str, encoding: str, advance: Callable[[int], None] = lambda _: None) -> Iterator[str]:
-    """As `documents`, with "" for each null or blank one. `advance` is told of the bytes read from disk."""
+def listing(
+    source: Source, root: Path | None = None, commit: str | None = None, outputs: Iterable[Path] = ()
+) -> Listing:
+    """The files of any source. `root` is the cache, and `outputs` are folders to leave out."""
     try:
-        "".encode(encoding)
+        "".encode(source.encoding)
     except LookupError:
-        raise UserError(f"data.encoding={encoding} is unknown; use a name such as utf-8, utf-16 or cp1252") from None
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    readers = [_hub(path, column)] if path.startswith(HUB) else (_file(f, column, codec, advance) for f in files(path))
-    for records in readers:
-        for place, record in records:
-            yield _text(record, column, place)
+        names = "utf-8, utf-16 or cp1252"
+        raise UserError(f"data.encoding={source.encoding} is unknown; use a name such as {names}") from None
+    if not source.path.startswith(HUB):
+        return local_listing(source, outputs)
+    require(source.join != "folder", f"{source.path} holds records, not folders; set `join` to one of their fields")
+    if not source.on_hub:
+        return hub.folder_listing(source)
+    return hub.hub_listing(source, commit or hub.current_commit(hub.Address.of(source.path), root), root)
 
 
-def _text(record: Any, column: str, place: str) -> str:
-    if isinstance(record, dict):
-        if column not in record:
-            raise UserError(f"{place} has no field {column!r}; set data.column to one of {list(record)}")
-        record = record[column]
-    if record is None:
-        return ""
-    if not isinstance(record, str):
-        raise UserError(f"{place} holds {record!r:.60} and not text; data.column={column} must name a text field")
-    if len(record) > MAX_DOCUMENT:
-        raise UserError(f"{place} is a document of over {MAX_DOCUMENT:,} characters; split it")
-    try:
-        record.isascii() or record.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{place} holds {record[error.start]!a}, half of a surrogate pair; mend the record") from None
-    return "" if record.isspace() else record
+def folder_of(file: File) -> str:
+    """What `join: folder` joins by. A file that lies directly under the path stands alone."""
+    return file.name.partition("/")[0]
 
 
-def _file(file: Path, column: str, codec: str, advance: Callable[[int], None]) -> Records:
-    name = Path(file.name.lower())
-    unpack = UNPACK.get(name.suffix)
-    kind = Path(name.stem).suffix if unpack else name.suffix
-    if name.suffix in (".parquet", ".arrow"):
-        yield from _columnar(file, column)
-        advance(file.stat().st_size)
-        return
-    reader = {".json": _json, ".jsonl": _json, ".ndjson": _json, ".csv": _csv, ".tsv": _csv}.get(kind, _plain)
-    with file.open("rb") as disk, io.TextIOWrapper(unpack(disk) if unpack else disk, codec) as stream:
-        done = 0
-        try:
-            for count, record in enumerate(reader(stream, str(file), column)):
-                yield record
-                if count % 64 == 0:
-                    advance(disk.tell() - done)
-                    done = disk.tell()
-        except UnicodeError as error:
-            place = ""
-            if isinstance(error, UnicodeDecodeError):
-                place = f" at byte {stream.buffer.tell() - len(error.object) + error.start:,}"
-            raise UserError(
-                f"{file} is not {codec.removesuffix('-sig')} text{place}; set data.encoding to its encoding, "
-                "such as cp1252 or utf-16, or leave the file out with a glob"
-            ) from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise UserError(f"{file} is damaged or cut short ({error}); fetch it again") from None
-        advance(disk.tell() - done)
+@dataclass
+class Position:
+    """Where a reader goes on, and what it has met before that place."""
+
+    file: int = 0  # of the reader's files
+    record: int = 0  # in that file
+    bytes_read: int = 0  # roughly, as files are read ahead
+    empty: int = 0  # null, empty and blank documents
+    binary: int = 0  # files left out of joined folders
 
 
-def _plain(stream: IO[str], file: str, column: str) -> Records:
-    text = stream.read(MAX_DOCUMENT + 1)
-    require(
-        "\0" not in text,
-        f"{file} has a zero byte at character {text.find(chr(0)):,}, so it is binary or UTF-16; "
-        "leave it out with a glob, or set data.encoding",
-    )
-    yield file, text if text.endswith("\n") else text + "\n"
+class Reader:
+    """Yields the documents of some files of a listing. Between two of them, `position` says how to go on."""
 
+    def __init__(
+        self,
+        listing: Listing,
+        files: list[File] | None = None,
+        start: Position | None = None,
+        spool: Path | None = None,
+    ) -> None:
+        self.source, self.builder, self.spool = listing.source, listing.builder, spool
+        self.files = listing.files if files is None else files
+        # Large requests are faster, but a slice of a small data set should not fetch much beyond itself.
+        self.request = min(max(listing.size // 1000, 2**14), hub.LARGEST_REQUEST)
+        self._at = replace(start or Position())
+        self._bytes_before = sum(file.size for file in self.files[: self._at.file])
+        self._raw: Any = None
 
-def _json(stream: IO[str], file: str, column: str) -> Records:
-    """JSON Lines and arrays alike, as a run of values, holding only a few in memory."""
-    decode, blank = json.JSONDecoder(strict=False).raw_decode, re.compile(r"[\s\ufeff]*").match
-    text, at, line, in_array, ended = "", 0, 1, False, False
-    while True:
-        start = blank(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
-        if at < len(text) and text[at] in (",]" if in_array else "["):
-            in_array, at = text[at] != "]", at + 1
-            continue
-        try:
-            record, end = decode(text, at)
-        except json.JSONDecodeError as error:
-            if ended and at == len(text) and not in_array:
-                return
-            unfinished = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
-            require(
-                unfinished and not ended,
-                f"{file} line {line} starts a broken JSON record ({error.msg.removesuffix(' at')}); mend or remove it",
-            )
-            require(len(text) - at <= MAX_DOCUMENT, f"{file} line {line} is over {MAX_DOCUMENT:,} characters; split it")
-            more = stream.read(max(2**20, len(text) - at))
-            text, at, ended = text[at:] + more, 0, not more
-            continue
-        yield f"{file} line {line}", record
-        line, at = line + text.count("\n", at, end), end
+    @property
+    def position(self) -> Position:
+        in_file = self._raw.tell() if self._raw and not self._raw.closed else 0
+        return replace(self._at, bytes_read=self._bytes_before + in_file)
 
+    def __iter__(self) -> Iterator[str]:
+        if self.source.join == "folder":
+            texts = self._folders()
+        elif self.source.join:
+            texts = self._runs()
+        else:
+            texts = self._single()
+        for text in texts:
+            if text:
+                yield text
+            else:
+                self._at.empty += 1
 
-def _csv(stream: IO[str], file: str, column: str) -> Records:
-    csv.field_size_limit(MAX_DOCUMENT)
-    lines = enumerate(stream, 1)  # Excel may put a line such as `sep=;` above the header
-    first, header = next(((n, line) for n, line in lines if not re.fullmatch(r"(sep=.)?\s*", line)), (1, column))
-    marks = "\t" if ".tsv" in Path(file.lower()).suffixes else ",;\t"
-    splits = {mark: next(csv.reader([header], delimiter=mark, skipinitialspace=True)) for mark in marks}
-    mark, names = max(splits.items(), key=lambda split: (column in split[1], len(split[1])))
-    folded = [name.strip().lower() for name in names]
-    require(
-        column.lower() in folded, f"{file} line {first} has no column {column!r}; set data.column to one of {names}"
-    )
-    index, line = names.index(column) if column in names else folded.index(column.lower()), first + 1
-    spaced = header.count(mark + " ") == len(names) - 1 > 0
-    rows = csv.reader(stream, delimiter=mark, skipinitialspace=spaced, strict=True)
-    try:
-        for row in rows:
-            if len(row) == len(names):
-                yield f"{file} line {line}", row[index]
-            elif "".join(row).strip():
-                raise csv.Error(f"{len(row)} fields under a header of {len(names)}")
-            line = first + rows.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{file} line {line} is broken CSV ({error}); put quotes around its text") from None
+    def forget(self, position: Position) -> None:
+        """Remove what was fetched for the files before a position that is safely stored."""
+        for folder in self.spool.glob("*") if self.spool else []:
+            if int(folder.name) < position.file:
+                shutil.rmtree(folder, ignore_errors=True)
 
+    def _single(self) -> Iterator[str]:
+        for place, record in self._records():
+            self._at.record += 1
+            yield text_of(record, self.source, place)
 
-def _columnar(file: Path, column: str) -> Records:
-    import datasets
+    def _runs(self) -> Iterator[str]:
+        """A run ends at the next run's first record, which the position is then still before."""
+        joined, key = None, None
+        for place, record in self._records():
+            require(isinstance(record, dict), f"{place} has no fields, so `join` cannot use one; try `join: folder`")
+            required(self.source, list(record), place)
+            if joined and (key in (None, "") or record[self.source.join] != key):
+                yield joined.text
+                joined = None
+            key = record[self.source.join]
+            joined = joined or Joined(f"the run of records from {place}")
+            path = next(filter(None, map(record.get, PATH_FIELDS)), "")
+            joined.add(str(path), text_of(record, self.source, place))
+            self._at.record += 1
+        if joined:
+            yield joined.text
 
-    def stream() -> Any:
-        if file.suffix.lower() == ".arrow":
-            return datasets.Dataset.from_file(str(file))
-        return datasets.Dataset.from_parquet(glob.escape(str(file)), streaming=True, batch_size=64)
+    def _folders(self) -> Iterator[str]:
+        for folder, files in groupby(self.files[self._at.file :], folder_of):
+            joined = Joined(f"{folder} in {self.source.path}")
+            for file in files:
+                text = formats.text_of_file(io.FileIO(file.location), file.location, self.source.encoding)
+                self._at.binary += text is None
+                joined.add(file.name, text or "")
+                self._pass(file)
+            yield joined.text
 
-    return _dataset(stream, str(file), column, "check that the file is whole")
+    def _records(self) -> Records:
+        """The caller counts each record that it has dealt with in `_at.record`."""
+        for file in self.files[self._at.file :]:
+            if self.builder and file.name.lower().endswith(ARCHIVES):
+                yield from islice(formats.archive_records(file.location, self.builder), self._at.record, None)
+            else:
+                with self._open(file) as self._raw:
+                    name = f"{self.source.path} {file.name}" if file.remote else file.location
+                    yield from formats.records(self._raw, name, self.source, self._at.record, self.request)
+            self._pass(file)
 
+    def _open(self, file: File) -> io.RawIOBase:
+        if file.remote:
+            return hub.RemoteFile(file, self.spool / str(self._at.file) if self.spool else None)
+        require(Path(file.location).is_file(), f"{file.location} is a pipe or a device; save its text to a file")
+        return io.FileIO(file.location)
 
-def _hub(source: str, column: str) -> Records:
-    import datasets
-
-    name, subset, split, *rest = *source.removeprefix(HUB).split(":"), "", ""
-    form = f"write it as {HUB}OWNER/NAME[@REVISION][:SUBSET[:SPLIT]]"
-    require(name and not any(rest), f"{source} is not a data set's name; {form}")
-    name, _, revision = name.partition("@")
-    options = {"name": subset or None, "split": split or "train", "revision": revision or None}
-    fix = f"check the connection and `hf auth login`, and {form}"
-    return _dataset(lambda: datasets.load_dataset(name, streaming=True, **options), source, column, fix)
-
-
-def _dataset(stream: Callable[[], Any], name: str, column: str, fix: str) -> Records:
-    try:
-        dataset = stream()
-        with suppress(ValueError):  # a missing column is reported by the first record, with the others' names
-            dataset = dataset.select_columns(column)
-        batches = dataset.with_format("arrow").iter(64)
-        for row, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-            yield f"{name} row {row}", record
-    except Exception as error:  # `datasets` passes on whatever its file systems and parsers raise
-        raise UserError(f"{name} cannot be read ({error}); {fix}") from None
+    def _pass(self, file: File) -> None:
+        self._at.file, self._at.record = self._at.file + 1, 0
+        self._bytes_before += file.size

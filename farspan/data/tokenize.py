@@ -1,26 +1,28 @@
-"""From the sources of a config to their tokenizer and their shards."""
+"""From the sources of a config to their tokenizer and their shards, doing only what has not been done before."""
 
-from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import xxhash
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path, PurePath
 
 from farspan import console, store
-from farspan.config.data import HUB, SYNTHETIC, DataConfig, Group
+from farspan.config.data import HUB, SYNTHETIC, DataConfig, Group, Source
 from farspan.config.schema import Config
-from farspan.data.cache import cached, fingerprint
-from farspan.data.encode import Encoder
-from farspan.data.read import documents, texts
+from farspan.data import hub, shard
+from farspan.data.cache import Facts, cached, fingerprint, folder_of
+from farspan.data.encode import dtype_for
+from farspan.data.formats import format_of
+from farspan.data.job import Job
+from farspan.data.learn import learn
+from farspan.data.parts import parts_of
+from farspan.data.read import listing
 from farspan.data.shard import Shard
-from farspan.data.sources import files
+from farspan.data.sources import File, Listing, files
 from farspan.data.tokenizer import Tokenizer
 from farspan.data.vocabulary import tokenizer_for
 from farspan.errors import require
-
-SAMPLE, SAMPLE_PER_DOCUMENT = 2**24, 2**20  # characters that a new tokenizer learns from
 
 
 class Sources:
@@ -28,10 +30,19 @@ class Sources:
 
     def __init__(self, config: Config, commits: dict[str, str] | None = None) -> None:
         self.config, self.data = config, config.data
-        self.root = Path(
-            self.data.cache or Path(config.run.dir).expanduser().resolve().parent / "prepared"
-        ).expanduser()
-        self.groups = [group for group in self.data.mixture if not _synthetic(group[0])]
+        self.run = Path(config.run.dir).expanduser()
+        self.root = Path(self.data.cache).expanduser() if self.data.cache else self.run.resolve().parent / "prepared"
+        self.resuming, self.commits = commits is not None, dict(commits or {})
+        self._listings: dict[tuple[Source, ...], list[Listing]] = {}
+
+    @cached_property
+    def groups(self) -> dict[Group, tuple[Source, ...]]:
+        """The groups of `data.mixture` that are not synthetic."""
+        named = {source.name: source for source in self.data.sources}
+        for source in named.values():
+            _check_synthetic(source)
+        groups = {group: tuple(named[name] for name in group) for group in self.data.mixture}
+        return {group: sources for group, sources in groups.items() if not sources[0].synthetic}
 
     def tokenizer(self) -> Tokenizer:
         data = self.data
@@ -42,108 +53,135 @@ class Sources:
             return tokenizer
         if not self.groups:
             return Tokenizer.train([], 257)
-        key = [*map(self._key, self.groups), data.vocab_size]
-        return Tokenizer.load(cached(self.root, "tokenizer", key, partial(_train, self.groups, data))[0])
+        groups = [self._listed(sources) for sources in self.groups.values()]
+
+        def build(draft: Path) -> Facts:
+            learn(groups, data.vocab_size).save(draft)
+            return {}
+
+        return Tokenizer.load(cached(self.root, "tokenizer", [*map(self._key, groups), data.vocab_size], build)[0])
 
     def shards(self, tokenizer: Tokenizer) -> dict[Group, Shard]:
         """One for each group of `data.mixture` that is not synthetic."""
-        return {group: self._shard(group, tokenizer) for group in self.groups}
+        return {group: self._shard(sources, tokenizer) for group, sources in self.groups.items()}
 
     def validation_shards(self, tokenizer: Tokenizer) -> dict[str, Shard]:
         """One for each source of `data.validation_path`, by its name."""
-        return {source.name: self._shard((source.path,), tokenizer) for source in self.data.validation_sources}
+        return {source.name: self._shard((source,), tokenizer) for source in self.data.validation_sources}
 
-    def _key(self, group: Group) -> list[str]:
-        return [_content(source, self.root) for source in group] + [self.data.column, self.data.encoding]
+    def _shard(self, sources: tuple[Source, ...], tokenizer: Tokenizer) -> Shard:
+        names = tuple(source.name for source in sources)
+        unpinned = self._unpinned_key(sources, tokenizer)
+        listings = [] if unpinned else self._listed(sources)
+        key = unpinned or [self._key(listings), tokenizer.digest]
+        # The parts are filed by the sources' names, so those of sound files outlast the mending of another.
+        work = self.root / f".parts-{fingerprint([names, [x.max_tokens for x in sources], tokenizer.digest])}"
 
-    def _shard(self, group: Group, tokenizer: Tokenizer) -> Shard:
-        build = partial(_tokenize, group, self.data, tokenizer)
-        return Shard(*cached(self.root, "tokens", [self._key(group), tokenizer.digest], build), group)
+        def job() -> Job:
+            parts = [parts_of(listed, work, tokenizer.digest) for listed in self._listed(sources)]
+            return Job(parts, tokenizer, work, folder_of(self.root, "tokens", key))
+
+        upgrade = partial(shard.upgrade, listings or None, len(sources))
+        folder, facts = cached(
+            self.root, "tokens", key, lambda draft: _build(job(), draft), lambda: job().run(), upgrade
+        )
+        shutil.rmtree(work, ignore_errors=True)
+        commits = {hub.Address.of(each.source.path).branch: each.commit for each in listings if each.commit}
+        return Shard(folder, facts, names, commits)
+
+    def _unpinned_key(self, sources: tuple[Source, ...], tokenizer: Tokenizer) -> object:
+        """Format 1 knew a hub data set by its name alone. Only a run that began with such a shard goes on with it."""
+        remote = [source for source in sources if source.on_hub]
+        if not self.resuming or not remote or hub.Address.of(remote[0].path).branch in self.commits:
+            return None
+        contents = [fingerprint([x.path, []]) if x in remote else self._content(self._listing(x)) for x in sources]
+        key = [[*contents, self.data.column, self.data.encoding], tokenizer.digest]
+        return key if folder_of(self.root, "tokens", key).exists() else None
+
+    def _listing(self, source: Source) -> Listing:
+        commit = None
+        if source.on_hub:
+            address = hub.Address.of(source.path)
+            if address.branch not in self.commits:
+                self.commits[address.branch] = hub.current_commit(address, self.root)
+            commit = self.commits[address.branch]
+        return listing(source, self.root, commit, outputs=[self.run, self.root])
+
+    def _listed(self, sources: tuple[Source, ...]) -> list[Listing]:
+        if sources not in self._listings:
+            self._listings[sources] = _without_overlap([self._listing(source) for source in sources])
+        return self._listings[sources]
+
+    def _key(self, listings: list[Listing]) -> list[str]:
+        return [*map(self._content, listings), self.data.column, self.data.encoding]
+
+    def _content(self, listed: Listing) -> str:
+        """A hash of what a source holds, and of the options by which it differs from a bare path."""
+        source, stamps = listed.source, [file.stamp for file in listed.files]
+        if listed.commit or source.max_tokens:  # hashing would read all that a budget is meant to leave unread
+            content = fingerprint(stamps)
+        elif source.path.startswith(HUB):
+            content = fingerprint([source.path, [File.at(path, "").stamp for path in files(source.path)]])
+        else:
+            # The files are read again only when their names, sizes or times change.
+            content = cached(self.root, "files", stamps, lambda _: {"content": _hash(listed.files)})[1]["content"]
+
+        if _reading(source) == _reading(Source("", column=self.data.column, encoding=self.data.encoding)):
+            return content
+        headings = [file.name for file in listed.files] if source.join == "folder" else []
+        return fingerprint([content, _reading(source), headings])
 
 
-def _synthetic(source: str) -> bool:
-    if source.startswith(SYNTHETIC):
+def _build(job: Job, draft: Path) -> Facts:
+    job.run()
+    while damaged := [part for parts in job.parts for part in parts if not part.sound()]:
+        for part in damaged:
+            console.warn(f"{part.folder} is damaged; preparing it again")
+            part.discard()
+        job.run()
+    for parts in job.parts:
+        for file in parts[0].listing.files:
+            require(not file.changed, f"{file.location} changed while it was read; run again")
+    return shard.assemble(job.parts, dtype_for(job.tokenizer), draft)
+
+
+def _check_synthetic(source: Source) -> None:
+    if source.synthetic:
         from farspan.data.synthetic import TASKS  # imports torch
 
         known = [SYNTHETIC + task for task in TASKS]
-        require(source in known, f"data.path names {source}, which does not exist; use one of {known}")
-    return source.startswith(SYNTHETIC)
+        require(source.path in known, f"data.path names {source.path}, which does not exist; use one of {known}")
 
 
-def _stamps(source: str) -> list[tuple[str, int, int, int]]:
-    stats = {str(file.absolute()): file.stat() for file in files(source)}
-    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+def _reading(source: Source) -> list[object]:
+    """The options that decide which documents a source's files give."""
+    return [source.column, source.encoding, source.files, source.max_tokens, source.min_length, source.join]
 
 
-def _content(source: str, root: Path) -> str:
-    """A hash of what the source holds. Its files are read again only when their names, sizes or times change."""
-
-    def build(_: Path) -> dict[str, Any]:
-        hashes = []
-        for file in files(source):
-            require(file.is_file(), f"{file} is a pipe or a device, and data is read twice; save it to a file")
-            hashes.append([file.suffixes[-2:], store.checksum(file)])  # the suffixes decide how it is read
-        return {"content": fingerprint(hashes)}
-
-    stamps = _stamps(source)
-    if source.startswith(HUB):
-        return fingerprint([source, stamps])
-    return cached(root, "files", stamps, build)[1]["content"]
+def _without_overlap(listings: list[Listing]) -> list[Listing]:
+    """A file that two entries of a list would read in the same way is read for the first."""
+    if len(listings) == 1:
+        return listings
+    seen, kept = set(), []
+    for listed in listings:
+        way = fingerprint(_reading(replace(listed.source, files=())))
+        keys = [(way, file.location if file.remote else os.path.realpath(file.location)) for file in listed.files]
+        kept.append(replace(listed, files=[x for x, key in zip(listed.files, keys, strict=True) if key not in seen]))
+        seen.update(keys)
+    return kept
 
 
-def _train(groups: list[Group], data: DataConfig, draft: Path) -> dict[str, Any]:
-    sample = []
-    for group in groups:
-        room = SAMPLE // len(groups)
-        for text in (text for source in group for text in documents(source, data.column, data.encoding)):
-            sample.append(text[:SAMPLE_PER_DOCUMENT])
-            if (room := room - len(sample[-1])) <= 0:
-                break
-    console.say(f"training a tokenizer of {data.vocab_size:,} tokens on {sum(map(len, sample)):,} characters")
-    tokenizer = Tokenizer.train(sample, data.vocab_size)
-    if sample and tokenizer.size < data.vocab_size:
-        console.warn(f"the text is enough for only {tokenizer.size:,} tokens of data.vocab_size={data.vocab_size}")
-    tokenizer.save(draft)
-    return {}
+def _hash(listed: list[File]) -> str:
+    def identity(file: File) -> list[object]:
+        path = Path(file.location)
+        require(path.is_file(), f"{path} is a pipe or a device, and data is read twice; save it to a file")
+        # The end of the name decides how the file is read. That is its last two suffixes, unless numbers follow them.
+        suffixes = PurePath(file.name).suffixes
+        decided = format_of("".join(suffixes[-2:])) == format_of(file.name)
+        return [suffixes[-2:] if decided else suffixes, store.checksum(path)]
 
-
-def _tokenize(group: Group, data: DataConfig, tokenizer: Tokenizer, draft: Path) -> dict[str, Any]:
-    name, stamps = ", ".join(group), [_stamps(source) for source in group]
-    size = sum(size for each in stamps for _, size, _, _ in each) if all(stamps) else None  # the hub gives none
-    console.say(f"tokenizing {name}" + (f" ({console.size(size)})" if size else ""))
-    encoder, skipped, tokens = Encoder(tokenizer), 0, 0
-    sources: list[dict[str, int]] = []
-    id_hash, end_hash = xxhash.xxh3_128(), xxhash.xxh3_128()
-    with (
-        console.progress() as bar,
-        (draft / "ids.bin").open("wb") as id_file,
-        (draft / "ends.bin").open("wb") as end_file,
-        (draft / "hashes.bin").open("wb") as hash_file,
-    ):
-        advance = partial(bar.advance, bar.add_task("tokenizing", total=size))
-
-        def stream() -> Iterator[bytes]:
-            nonlocal skipped
-            for source in group:
-                sources.append({"documents": 0})
-                for text in map(str.encode, texts(source, data.column, data.encoding, advance)):
-                    skipped += not text
-                    if text:
-                        sources[-1]["documents"] += 1
-                        hash_file.write(xxhash.xxh3_64_digest(text))
-                        yield text
-
-        for ids, ends in encoder(stream()):
-            id_file.write(ids.data)
-            id_hash.update(ids.astype(np.uint32).data)
-            end_file.write((ends + tokens).data)
-            end_hash.update((ends + tokens).data)
-            tokens += len(ids)
-    require(tokens, f"{name} holds no text (empty documents: {skipped:,}); check data.path and data.column")
-    require(stamps == [_stamps(source) for source in group], f"{name} changed while it was read; run again")
-    return {
-        "dtype": encoder.dtype.str,
-        "skipped": skipped,
-        "sources": sources,
-        "digest": id_hash.hexdigest() + end_hash.hexdigest(),
-    }
+    size = sum(file.size for file in listed)
+    if size > 2**33:
+        console.say(f"hashing {console.size(size)} of files, to know them again")
+    with ThreadPoolExecutor(4) as pool:
+        return fingerprint(list(pool.map(identity, listed)))

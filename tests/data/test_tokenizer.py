@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from farspan.data import encode
+from farspan.data import encode, windows
 from farspan.data.cuts import EXPRESSIONS, safe_cuts
 from farspan.data.encode import Encoder
 from farspan.data.tokenizer import Tokenizer
@@ -44,21 +44,19 @@ FAMILIES = {  # normalizer, pre-tokenizer, whether text can be cut
 }
 
 
-def family(name, added=()):
+def family(name, added=(), sample=()):
     raw = tokenizers.Tokenizer(models.BPE())
     raw.normalizer, raw.pre_tokenizer, _ = FAMILIES[name]
     trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=["<s>", "</s>"], show_progress=False)
-    raw.train_from_iterator(awkward(0, 200), trainer)
+    raw.train_from_iterator([*awkward(0, 200), *sample], trainer)
     raw.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
     raw.add_tokens(list(added))
     return Tokenizer(raw, 1)
 
 
 def encoded(tokenizer, texts):
-    runs = list(Encoder(tokenizer)(text.encode() for text in texts))
-    starts = np.cumsum([0, *(len(ids) for ids, _ in runs)])
-    ends = np.concatenate([ends + start for (_, ends), start in zip(runs, starts, strict=False)])
-    return [part.tolist() for part in np.split(np.concatenate([ids for ids, _ in runs]), ends)[:-1]]
+    ids, sizes = Encoder(tokenizer).whole(text.encode() for text in texts)
+    return [part.tolist() for part in np.split(ids, sizes.cumsum())[:-1]]
 
 
 def expected(tokenizer, texts):
@@ -88,10 +86,33 @@ def test_a_long_document_is_tokenized_in_bounded_blocks(monkeypatch):
 
 
 def test_text_that_cannot_be_cut_is_refused_before_it_exhausts_memory(monkeypatch):
-    monkeypatch.setattr(encode, "BLOCK", 1000)
-    monkeypatch.setattr(encode, "MAX_WORD", 10_000)
-    with pytest.raises(UserError, match=r"starts 'ACGT.*split it"):
-        encoded(Tokenizer.train([], 257), ["ACGT" * 10_000])
+    monkeypatch.setattr(windows, "MAX_WINDOW", 100_000)
+    with pytest.raises(UserError, match=r"over 100,000 characters.*split its document"):
+        encoded(Tokenizer.train([], 257), [" " * 200_000])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_stretch_with_no_cut_is_tokenized_exactly_in_small_windows(name, monkeypatch):
+    rng = random.Random(3)
+    chinese = "".join(
+        "".join(rng.choices("中文字符测试一二，", k=30)) + "。" + rng.choice(["", "\n", "\n\n"]) for _ in range(300)
+    )
+    texts = [chinese, "".join(rng.choices("ACGT", k=20_000)), "".join(awkward(4, 300))]
+    # Where tokens start in these runs depends on where the run started, which a window may not have seen.
+    runs = ["a" + "N" * 9001 + "ACGT" * 500, "x" + "".join(rng.choices("012", k=9000)), "a\n" + " " * 9000 + "\nb"]
+    tokenizer = family(name, sample=[text[:2000] for text in texts + runs])
+    monkeypatch.setattr(encode, "CALL", 100)
+    monkeypatch.setattr(windows, "WINDOW", 1500)
+    assert encoded(tokenizer, runs) == expected(tokenizer, runs)
+    monkeypatch.setattr(windows, "MAX_WINDOW", 7000)
+    assert encoded(tokenizer, texts) == expected(tokenizer, texts)
+
+
+def test_a_wrong_rule_for_cutting_is_found():
+    encoder = Encoder(family("gpt2"))
+    encoder.safe[ord(" "), ord("t")] = True
+    with pytest.raises(UserError, match="other ids than the tokenizer"):
+        encoder.whole([b"of the the"])
 
 
 def test_training_is_deterministic_and_lossless():

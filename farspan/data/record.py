@@ -1,0 +1,79 @@
+"""Where a record becomes a document: which of its fields are read, and what they must hold."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from farspan.config.data import Source
+from farspan.errors import UserError
+
+MAX_DOCUMENT = 2**29  # characters
+PATH_FIELDS = "path", "file_path", "max_stars_repo_path"  # where data sets of code keep a file's path
+Records = Iterator[tuple[str, Any]]  # where a record is, and its fields or its bare text
+
+
+def wanted(source: Source, names: Sequence[str]) -> list[str]:
+    """Which of the fields `names` must be fetched. None of them, if they hold no document."""
+    if source.column not in names:
+        return []
+    joining = [source.join, *PATH_FIELDS] if source.join else []
+    return [name for name in dict.fromkeys([source.column, *joining]) if name in names]
+
+
+def required(source: Source, names: Sequence[str], place: str) -> list[str]:
+    """As `wanted`, but a missing field is refused."""
+    if not (fields := wanted(source, names)):
+        raise UserError(f"{place} has no field {source.column!r}; set data.column to one of {list(names)[:40]}")
+    if source.join and source.join not in names:
+        raise UserError(f"{place} has no field {source.join!r}; set `join` to `folder` or one of {list(names)[:40]}")
+    return fields
+
+
+def text_of(record: Any, source: Source, place: str) -> str:
+    """Empty for a null or blank record."""
+    if isinstance(record, dict):
+        if source.column not in record:
+            required(source, list(record), place)
+        record = record[source.column]
+    if record is None:
+        return ""
+    if not isinstance(record, str):
+        raise UserError(f"{place} holds {record!r:.60} and not text; data.column={source.column} must name text")
+    require_short(len(record), place)
+    try:
+        record.isascii() or record.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{place} holds {record[error.start]!a}, half of a surrogate pair; mend the record") from None
+    return "" if record.isspace() else record
+
+
+def require_short(characters: int, place: str) -> None:
+    if characters > MAX_DOCUMENT:
+        raise UserError(f"{place} is a document of over {MAX_DOCUMENT:,} characters; split it, or leave it out")
+
+
+class Joined:
+    r"""Files that make one document, each under its path.
+
+    >>> joined = Joined("demo")
+    >>> joined.add("demo/a.py", "x = 1"), joined.add("demo/b.py", "y = 2\n")
+    (None, None)
+    >>> joined.text
+    '### demo/a.py\nx = 1\n\n### demo/b.py\ny = 2\n'
+    """
+
+    def __init__(self, place: str) -> None:
+        self.place, self.size = place, 0
+        self.files: list[tuple[str, str]] = []
+
+    def add(self, path: str, text: str) -> None:
+        if text.strip():
+            # The name of a file need not be valid UTF-8.
+            heading = f"### {path.encode(errors='replace').decode()}\n" if path else ""
+            self.files.append((path, heading + text.removesuffix("\n") + "\n"))
+            self.size += len(self.files[-1][1]) + 1
+            require_short(self.size, self.place)
+
+    @property
+    def text(self) -> str:
+        """In the order of the paths. Records that have none stay as they came."""
+        return "\n".join(text for _, text in sorted(self.files, key=lambda file: file[0].split("/")))
