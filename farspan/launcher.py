@@ -114,7 +114,7 @@ def follow() -> None:
 
 def lost_contact(error: BaseException | None) -> bool:
     """Whether this is how gloo, NCCL or their store reports that another rank went away. They have no class for it."""
-    signs = "Connection (closed|reset)|Broken pipe|Failed to recv|Timed out waiting|remote process exited"
+    signs = "Connection (closed|reset)|Broken pipe|Failed to recv|Timed out|wait timeout|remote process exited"
     return isinstance(error, RuntimeError) and bool(re.search(signs, str(error)))
 
 

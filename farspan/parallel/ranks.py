@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from farspan import console
 from farspan.device import default_device
 from farspan.errors import UserError
 from farspan.launcher import rank, world_size
@@ -39,14 +41,23 @@ def connect() -> torch.device:
         # ZeRO and sequence parallelism each have a communicator, and their kernels overlap. They can deadlock unless
         # NCCL starts them in the order in which they were issued.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    store, world = network.meet(PATIENCE), world_size()
+    reminder = threading.Timer(60, console.warn, ["some ranks have not started after a minute; still waiting"])
+    reminder.start()
+    try:
+        _join("nccl" if device.type == "cuda" else "gloo")
+    finally:
+        reminder.cancel()
+    return device
+
+
+def _join(backend: str) -> None:
+    world = world_size()
     own_rank = rank() if world > 1 else 0
+    store = network.meet(PATIENCE)
     atexit.register(_disconnect)
     if world > 1:
         atexit.register(Watchdog(store, own_rank, world).close)
-    backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=own_rank, world_size=world, timeout=PATIENCE)
-    return device
 
 
 def _disconnect() -> None:

@@ -3,13 +3,16 @@
 import json
 import math
 import os
+import select
 import shutil
+import socket
 import struct
+import subprocess
 import sys
 from unittest import mock
 
 import pytest
-from launching import metrics
+from launching import ROOT, metrics
 from tiny_run import write_job
 
 from farspan.config.load import load_stages
@@ -164,6 +167,27 @@ def test_offline_sends_nothing(wandb, tmp_path, monkeypatch, capsys, cause):
     assert settings["x_disable_meta"] and settings["x_disable_stats"]
     assert os.environ["WANDB_ERROR_REPORTING"] == "false"
     assert "wandb sync" in capsys.readouterr().err
+
+
+def test_real_wandb_with_no_login_calls_nobody(tmp_path):
+    # Its server, its metadata service and the proxy for anything else are all this listener.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        here = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        addresses = "WANDB_BASE_URL", "WANDB__STATS_COREWEAVE_METADATA_BASE_URL", "HTTP_PROXY", "HTTPS_PROXY"
+        env = {"HOME": str(tmp_path), "PYTHONPATH": str(ROOT), **dict.fromkeys(addresses, here)}
+        script = """
+from pathlib import Path
+from farspan.config.schema import WandbConfig
+from farspan.train.dashboard import Dashboard
+from farspan.train.history import History
+dashboard = Dashboard(WandbConfig(), Path("run"))
+dashboard.open({}, History(Path("run")), 0, False)
+dashboard.log({"step": 1})
+dashboard.close(failed=False)
+"""
+        subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, check=True, timeout=120)
+        assert select.select([listener], [], [], 0)[0] == []
+    assert [row["step"] for row in rows(tmp_path / "run")] == [1]
 
 
 def test_with_no_network_it_goes_offline_and_never_prompts(wandb, tmp_path):
