@@ -10,8 +10,8 @@ import re
 import shlex
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -41,45 +41,69 @@ class Dashboard:
         self.run: Any = None
         self.state = State()
         self.known = 0  # the last step that wandb has
+        self.pictures: dict[int, dict[str, Path]] = {}  # by step, in case this job's leg must be made again
 
     def open(self, settings: dict[str, Any], history: History, step: int, replay_differs: bool) -> None:
         """Go on after `step`, first sending the steps that wandb lacks.
 
         `replay_differs` says that the steps after it, if an earlier job took any, will now come out otherwise.
         """
-        if "disabled" in (self.config.mode, os.environ.get("WANDB_MODE")):
-            return
-        with self._guard():
-            store.own_folder(self.folder, "wandb")
-            self.state = self._resumed(step, replay_differs)
-            self._save_state()
-            self.run = self._start(settings)
-            self.run.define_metric("*", step_metric="step")
-            if self.run.offline:
-                self.known = max(self.state.closed.values(), default=0)
-            else:
-                self.known = self.run.summary.get("step", 0)
-            for record in history.after(self.known):
-                self.log(record)
+        self.settings, self.history = settings, history
+        if "disabled" not in (self.config.mode, os.environ.get("WANDB_MODE")):
+            with self._guard():
+                self._begin_leg(step, replay_differs)
 
     def log(self, record: Record, pictures: dict[str, Path] | None = None) -> None:
-        if not self.run or record["step"] <= self.known:
-            return
-        with self._guard():
-            import wandb
-
-            images = {name: wandb.Image(str(path)) for name, path in (pictures or {}).items()}
-            self.run.log(record | images, step=record["step"], commit=True)  # else each leg counts its rows from 0
-            self.known = record["step"]
+        """The record must be in the history already."""
+        if pictures:
+            self.pictures[record["step"]] = pictures
+        self._attempt(lambda: self._send(record))
 
     def close(self, failed: bool) -> None:
+        self._attempt(lambda: self._end_leg(failed))
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        """wandb works in a child process, which a launcher ends at Ctrl-C. So a failure gets one new start."""
         if not self.run:
             return
+        import wandb
+
         with self._guard():
-            leg = Path(self.run.dir).parent.name
-            self.run.finish(exit_code=int(failed))
-            self.state.closed[leg] = self.known
-            self._save_state()
+            try:
+                action()
+            except Exception:
+                with suppress(Exception, SystemExit):  # it repeats the failure, or exits with the child's code
+                    wandb.teardown()
+                self._begin_leg(self.history.last_step(), replay_differs=False)
+                action()
+
+    def _begin_leg(self, step: int, replay_differs: bool) -> None:
+        store.own_folder(self.folder, "wandb")
+        self.state = self._resumed(step, replay_differs)
+        self._save_state()
+        self.run = self._start()
+        self.run.define_metric("*", step_metric="step")
+        if self.run.offline:
+            self.known = max(self.state.closed.values(), default=0)
+        else:
+            self.known = self.run.summary.get("step", 0)
+        for record in self.history.after(self.known):
+            self._send(record)
+
+    def _send(self, record: Record) -> None:
+        import wandb
+
+        step = record["step"]
+        if step > self.known:
+            images = {name: wandb.Image(str(path)) for name, path in self.pictures.get(step, {}).items()}
+            self.run.log(record | images, step=step, commit=True)  # without `step`, each leg counts its rows from 0
+            self.known = step
+
+    def _end_leg(self, failed: bool) -> None:
+        leg = Path(self.run.dir).parent.name
+        self.run.finish(exit_code=int(failed))
+        self.state.closed[leg] = self.known
+        self._save_state()
 
     def _resumed(self, step: int, replay_differs: bool) -> State:
         """The state to go on with, once the legs that were cut short or ran ahead of `step` are dealt with."""
@@ -114,7 +138,7 @@ class Dashboard:
     def _save_state(self) -> None:
         store.replace_file(self.folder / "wandb.json", json.dumps(asdict(self.state)))
 
-    def _start(self, settings: dict[str, Any]) -> Any:
+    def _start(self) -> Any:
         # wandb reads this before it knows the mode, and sends its own errors home even when it logs offline.
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -127,7 +151,7 @@ class Dashboard:
                 id=self.state.id,
                 resume="allow",  # offline too, or `wandb sync` would not append this leg to the others
                 dir=self.folder,
-                config=settings,
+                config=self.settings,
                 mode=mode,
                 settings=wandb.Settings(
                     silent=True, console="off", use_dot_wandb=False, init_timeout=20, finish_timeout=60, **more

@@ -169,7 +169,7 @@ def test_offline_sends_nothing(wandb, tmp_path, monkeypatch, capsys, cause):
     assert "wandb sync" in capsys.readouterr().err
 
 
-def test_real_wandb_with_no_login_calls_nobody(tmp_path):
+def test_real_wandb_with_no_login_calls_nobody_and_outlives_its_own_process(tmp_path):
     # Its server, its metadata service and the proxy for anything else are all this listener.
     with socket.create_server(("127.0.0.1", 0)) as listener:
         here = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -177,17 +177,25 @@ def test_real_wandb_with_no_login_calls_nobody(tmp_path):
         env = {"HOME": str(tmp_path), "PYTHONPATH": str(ROOT), **dict.fromkeys(addresses, here)}
         script = """
 from pathlib import Path
+import psutil
 from farspan.config.schema import WandbConfig
 from farspan.train.dashboard import Dashboard
 from farspan.train.history import History
-dashboard = Dashboard(WandbConfig(), Path("run"))
-dashboard.open({}, History(Path("run")), 0, False)
-dashboard.log({"step": 1})
+dashboard, history = Dashboard(WandbConfig(), Path("run")), History(Path("run"))
+dashboard.open({}, history, 0, False)
+for step in (1, 2):
+    history.append({"step": step})
+    dashboard.log({"step": step})
+    for child in psutil.Process().children(recursive=True):
+        child.terminate()  # as DeepSpeed's launcher does at Ctrl-C
+        child.wait()
 dashboard.close(failed=False)
 """
-        subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, check=True, timeout=120)
+        done = subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, capture_output=True, timeout=120)
+        assert done.returncode == 0 and b"Traceback" not in done.stderr, done.stderr.decode()
         assert select.select([listener], [], [], 0)[0] == []
-    assert [row["step"] for row in rows(tmp_path / "run")] == [1]
+    assert [row["step"] for row in rows(tmp_path / "run")] == [1, 2]
+    assert [end.exit_code for end in logged(tmp_path / "run", "exit")] == [0]
 
 
 def test_with_no_network_it_goes_offline_and_never_prompts(wandb, tmp_path):
