@@ -2,6 +2,7 @@
 
 import click
 
+from farspan import console
 from farspan.cli import shared
 from farspan.errors import require
 from farspan.plan.hardware import CARDS, cpus, gpus
@@ -34,6 +35,7 @@ def plan(
     import shutil
 
     from farspan.config.load import load_stages
+    from farspan.hf.choose import describe
     from farspan.plan import report, table
 
     stages = load_stages(config, overrides)
@@ -47,7 +49,9 @@ def plan(
     vocabulary = report.vocabulary(stages[0])
     plans = [report.plan(stage, vocabulary, machine, propose=bool(memory or card)) for stage in stages]
     if as_json:
-        shared.print_json(max(plans, key=lambda one: one["peak_memory_bytes"]) | {"stages": plans})
+        largest = max(plans, key=lambda one: one["peak_memory_bytes"])
+        shared.print_json(largest | {"export": plans[-1]["export"], "stages": plans})
         return
     for number, one in enumerate(plans, 1):
         table.show(one, f"stage {number}" if len(plans) > 1 else None)
+    console.show(f"After training, {describe(stages[-1].model)[1]}.")

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from farspan.config.schema import Config
+from farspan.hf.choose import describe
 from farspan.parallel.shares import check_sp
 from farspan.plan import budget, compute, memory, search, timing
 from farspan.plan.hardware import Machine
@@ -64,6 +65,7 @@ def _model(config: Config, machine: Machine) -> dict[str, Any]:
         "kv_cache_bytes": compute.cache_values(model, length) * size,
         "kv_cache_bytes_all_full": compute.cache_values(all_full, length) * size,
         "checkpoint_bytes": compute.checkpoint_bytes(config),
+        "export": describe(model)[0],
     }
 
 

@@ -124,6 +124,13 @@ def test_a_block_that_no_class_has_is_refused_with_the_nearest():
     assert architecture is None and "`model.activation=swiglu`" in sentence and "from the start" in sentence
 
 
+def test_plan_says_how_the_last_stage_exports(tmp_path):
+    (tmp_path / "job.yaml").write_text("base: tiny\nstages: [{model: {sink_tokens: 4}}, {data: {length: 64}}]")
+    report = json.loads(command("plan", tmp_path / "job.yaml", "--device", "cpu", "--json").stdout)
+    assert [plan["export"] for plan in (*report["stages"], report)] == [None, *["MinistralForCausalLM"] * 2]
+    assert "`model.sink_tokens=0`" in command("plan", "tiny", "model.sink_tokens=4", "--device", "gpu").stdout
+
+
 def test_export_names_the_servers_that_would_run_another_model(tmp_path):
     run = save_run(tmp_path / "run", "model.pattern=L")
     message = command("export", run, tmp_path / "mistral").stderr
