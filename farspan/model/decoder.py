@@ -91,12 +91,13 @@ class MLP(nn.Module):
         self.down = Linear(config.mlp_dim, [config.dim])
 
     def forward(self, x: Tensor) -> Tensor:
-        # The activation is cheaper to compute again than to keep.
-        return self.down(recomputed(self.gated, self.gate_up(x)))
+        # The activation is cheaper to compute again than to keep. Recomputation stops once it has the input of
+        # `down`, so that product does not run twice.
+        return recomputed(self.activate_and_project, self.gate_up(x))
 
-    def gated(self, gate_up: Tensor) -> Tensor:
+    def activate_and_project(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
-        return self.activation(gate) * up
+        return self.down(self.activation(gate) * up)
 
 
 class Block(nn.Module):

@@ -28,7 +28,8 @@ class LoraLinear(Linear):
         low = linear(x, self.lora_a) * self.scale
         # With the B's on a diagonal, one product makes the changes to all the projections.
         b = torch.block_diag(*self.lora_b.split(self.widths))
-        return super().forward(x) + linear(low, b)
+        change = linear(low, b)
+        return super().forward(x) + change  # the large product comes last, where recomputation can stop short of it
 
 
 def adapted_layers(model: Decoder) -> list[tuple[str, Linear]]:

@@ -149,8 +149,10 @@ def _token_bytes(config: Config, budget: Budget, size: int, gpu: bool) -> float:
     model = config.model
     q, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
     # A layer keeps each norm's input and output, the queries and attention's output, the keys and values, and the
-    # gate and up projections with their product.
-    layer = (6 if model.norms == "both" else 4) * model.dim + 2 * q + 2 * kv + 3 * model.mlp_dim
+    # gate and up projections.
+    layer = (6 if model.norms == "both" else 4) * model.dim + 2 * q + 2 * kv + 2 * model.mlp_dim
+    if config.train.compile or (config.train.compile is None and gpu):  # the compiler keeps their product too
+        layer += model.mlp_dim
     if model.qk_norm:
         layer += q + 2 * kv
     attention_results = q

@@ -4,6 +4,7 @@ import pytest
 import torch
 from tiny import random_row, random_tokens, tiny_config, tiny_model
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from farspan.batch import NO_TARGET, Batch
 from farspan.kernels import dense, loss, ops
@@ -143,3 +144,21 @@ def test_a_frequent_tokens_gradient_does_not_stall_in_bf16(either_library):
         model_gradients(tiny_model(*shape, dtype=dtype), row)[1] for dtype in (torch.bfloat16, torch.float32)
     )
     assert relative_error(half, whole) < 3e-2
+
+
+def test_the_mlp_keeps_no_activation_and_repeats_no_product(either_library):
+    mlp, saved = tiny_model("model.dim=128", "model.mlp_dim=200").blocks[0].mlp, []
+    x = torch.randn(512, 128, requires_grad=True)
+    products = []
+
+    class Counted(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+            products.append(operation.__name__.startswith(("mm.", "_linear_pointwise")))
+            return operation(*arguments, **named or {})
+
+    with Counted():
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+            out = mlp(x)
+        out.backward(torch.ones_like(out))
+    assert (512, 400) in saved and (512, 200) not in saved
+    assert sum(products) == 2 * 3

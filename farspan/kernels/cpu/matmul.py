@@ -63,18 +63,35 @@ def add_weight_gradient(total: Tensor, dout: Tensor, x: Tensor) -> None:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _widens(x) or _takes_onednn(x, weight):
-        return _Linear.apply(x, weight, bias)
-    return F.linear(x, weight, bias)
+    if not (_widens(x) or _takes_onednn(x, weight)):
+        return F.linear(x, weight, bias)
+    if not torch.is_grad_enabled():
+        return matmul(x, weight, bias)
+    # Autograd has no backward pass for oneDNN's product, and would keep the widened copies. As in torch's own linear,
+    # the inputs are saved before the product runs, so that a recomputation that needs only them stops short of it.
+    link = _LinearGradient.apply(x, weight, bias)
+    return _Product.apply(link, x.detach(), weight.detach(), None if bias is None else bias.detach())
 
 
-class _Linear(torch.autograd.Function):
-    """Autograd has no backward pass for oneDNN's product, and would keep the widened copies."""
+class _Product(torch.autograd.Function):
+    """The value of a linear layer. It hands its gradient on to `link`."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return matmul(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        return dout, None, None, None
+
+
+class _LinearGradient(torch.autograd.Function):
+    """The gradient of a linear layer. Its result has the layer's shape, and takes no memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return matmul(x, weight, bias)
+        return x.new_empty_strided((len(x), len(weight)), (0, 0))
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
