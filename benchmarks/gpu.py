@@ -176,13 +176,14 @@ def main(
     for part in (name for name in PARTS if name in (parts or PARTS)):
         console.say(f"{part}: up to {60 * minutes:.0f} s, log in {out / part}.log")
         known[part] = done[part] = run_part(part, config, data, on_cpu, out, 60 * minutes)
-        results = setup | {"targets": gpu_report.targets(known), "parts": known}
+        targets = gpu_report.targets({} if on_cpu else known)  # a rehearsal measures none
+        results = setup | {"targets": targets, "parts": known}
         for file in files:
             file.write_text(json.dumps(results, indent=1) + "\n")
         if not on_cpu and record.PATH.exists():
             shutil.copy(record.PATH, out)
     gpu_report.show(done)
-    gpu_report.show_targets(gpu_report.targets(known))
+    gpu_report.show_targets(targets)
     console.say(f"wrote {' and '.join(map(str, files))}")
     sys.exit(0 if all(part["status"] in ("ok", "partial") for part in done.values()) else 1)
 

@@ -19,7 +19,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from farspan.config.model import ModelConfig
 from farspan.kernels import ranking, record, reference
-from farspan.kernels.attention import attend
+from farspan.kernels.attention import Call, attend
 from farspan.kernels.choose import TOLERANCE, relative_error
 from farspan.kernels.gpu import Workload
 from farspan.kernels.mask import Mask
@@ -206,7 +206,7 @@ def attention(bench: Bench) -> Iterator[Row]:
         costs = dict.fromkeys(names, 0.0)  # milliseconds for each token, summed over the cases
         for length, packing in product(bench.lengths, PACKINGS):
             mask = bench.mask(length, packing, window)
-            functions = {name: partial(attend, kernel, mask=mask) for name, kernel in kernels.items()}
+            functions = {name: partial(attend, call=Call(kernel, mask)) for name, kernel in kernels.items()}
             if window is None and packing == "one":
                 functions["SDPA cuDNN"] = _cudnn_sdpa(bench.device)
             for row in _side_by_side(bench, functions, mask):

@@ -159,7 +159,7 @@ def zero(session: Session) -> Iterator[Row]:
 
 def chunks(session: Session) -> Iterator[Row]:
     chunk = f"train.chunk={session.length // 4}"
-    yield from _alike(session, [], ["train.recompute=true", chunk])
+    yield from _alike(session, [], ["train.recompute=true", chunk, f"{chunk} parallel.offload_keys=host"])
     # Four heads' learned sinks are 8 bytes, which would misalign whatever ZeRO packs behind them.
     sinks = ["model.sink_tokens=4", "model.learned_sinks=true", "model.heads=4", "model.kv_heads=2"]
     yield from _alike(session, sinks, [f"{chunk} train.recompute=true"])
@@ -173,6 +173,7 @@ def ranks(session: Session) -> Iterator[Row]:
         return
     sp = f"parallel.sp={count}"
     variants = ["parallel.zero=1", "parallel.zero=2", sp, f"{sp} parallel.zero=3 train.recompute=true"]
+    variants.append(f"{sp} train.chunk={session.length // 4}")
     yield from _alike(session, [f"train.rows={count}"], variants, count)
 
     def verify() -> Row:

@@ -153,7 +153,7 @@ def self_check(
 
     # Attention to a lone key has no gradient in q or k to compare, unless it is a part.
     errors = [_error(kernel, work, row, is_part=window == 1), _error(kernel, work, continued, is_part=True)]
-    if gpu.major(device) and not alibi:
+    if not alibi:
         past_chunk = Mask.block(queries, length // 4 + 3)
         sink_tokens = Mask.block(gpu.SHARE + 75, 4)
         errors += [_error(kernel, work, block, is_part=True) for block in (past_chunk, sink_tokens)]

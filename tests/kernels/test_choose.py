@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import gpu_libraries
 import pytest
 import torch
+from commands import command
 from gpu_cases import tensors
-from tiny import CPU
+from tiny import CPU, tiny_model
 
 from farspan.config.model import ModelConfig
 from farspan.errors import UserError
+from farspan.generate import Continuation
 from farspan.kernels import choose as choosing
 from farspan.kernels import cpu, flash, ranking, record
 from farspan.kernels.choose import TOLERANCE, choose, describe, self_check, settle
@@ -206,6 +208,29 @@ def test_all_ranks_take_what_passes_on_the_worst_of_them(machine, monkeypatch, b
         first, second = pool.map(run_rank, range(2))
     assert first == second
     assert first.startswith(expected)
+
+
+def test_a_whole_step_through_the_libraries_matches_one_plain_process(machine, monkeypatch):
+    machine(major=10)
+    monkeypatch.setattr(choosing, "self_check", lambda *_: 0.0)  # so that every call below is the model's
+    settings = "model.layers=2 model.pattern=LF model.sink_tokens=3 model.learned_sinks=true train.precision=bf16"
+    command("verify", "tiny", *settings.split(), "train.chunk=256")
+    assert gpu_libraries.cudnn_plans and gpu_libraries.launches
+
+
+def test_decoding_keeps_sdpa_from_cudnn(monkeypatch):
+    sdpa, allowed = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*arguments):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return sdpa(*arguments)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    continuation = Continuation(tiny_model(), [[1, 2, 3]], max_tokens=2)
+    for _ in range(2):
+        continuation.step(continuation.last)
+    assert allowed and not any(allowed)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("window", [1, 2, 128, 4096])

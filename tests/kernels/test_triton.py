@@ -14,7 +14,7 @@ from tiny import CPU, dense_attention
 import farspan
 from farspan.errors import UserError
 from farspan.kernels import gpu
-from farspan.kernels.attention import attend
+from farspan.kernels.attention import Call, attend
 from farspan.kernels.choose import TOLERANCE, choose, relative_error
 from farspan.kernels.mask import Mask
 
@@ -127,7 +127,7 @@ def test_compiles_into_one_graph():
     leaves = [x.clone().requires_grad_() for x in rest]
 
     def layer(q, k, v):
-        return attend(back_end, 2 * q, k, v, mask)
+        return attend(2 * q, k, v, Call(back_end, mask))
 
     outs = layer(*leaves), torch.compile(layer, fullgraph=True, backend="aot_eager")(*leaves)
     expected, got = ((out, *torch.autograd.grad(out, leaves, dout)) for out in outs)
