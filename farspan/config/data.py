@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -127,6 +128,9 @@ def _source(entry: dict[str, Any], key: str) -> Source:
 
 
 def _option(option: str, value: Any, given: str) -> Any:
+    if option in ("weight", "max_tokens", "min_length") and isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)  # a number in quotes
     positive = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
     if option == "weight":
         require(positive, f"{given}; use a number above 0")
@@ -134,6 +138,8 @@ def _option(option: str, value: Any, given: str) -> Any:
     if option in ("max_tokens", "min_length"):
         require(positive and value == int(value), f"{given}; use a whole number of tokens, such as 8192 or 2e9")
         return int(value)
+    if option == "join" and str(value).lower() == "folder":
+        return "folder"
     texts = value if option == "files" and isinstance(value, list) else [value]
     require(not any(isinstance(text, bool | list | dict) for text in texts), f"{given}; use a name")
     return tuple(map(str, texts)) if option == "files" else str(value)

@@ -27,12 +27,15 @@ class _Header:
 def delimited_records(stream: IO[str], name: str, source: Source, tabs: bool) -> Records:
     csv.field_size_limit(fields.MAX_DOCUMENT)
     lines = _lines(stream, name)
-    header = _header(lines, name, source, "\t" if tabs else ",;\t")
+    header = _header(lines, name, source, "\t,;" if tabs else ",;\t")
     if header is None:
         return
     fields.required(source, header.names, f"{name} line {header.line}")
     indices = {field: header.names.index(field) for field in fields.wanted(source, header.names)}
-    rows = _tab_rows(lines, name, header) if tabs else _rows(lines, name, header, header.line + 1)
+    if tabs and header.separator == "\t":
+        rows = _tab_rows(lines, name, header)
+    else:
+        rows = _rows(lines, name, header, header.line + 1)
     for line, row in rows:
         yield f"{name} line {line}", {field: row[index] for field, index in indices.items()}
 
@@ -110,7 +113,7 @@ def _tab_rows(lines: Iterator[str], name: str, header: _Header) -> Iterator[tupl
     while size < LOOK_AHEAD and (line := next(lines, "")):
         ahead.append(line)
         size += len(line)
-    could_be_bare = tabs > 0 and all(line.count("\t") == tabs or line.isspace() for line in ahead)
+    could_be_bare = all(line.count("\t") == tabs or line.isspace() for line in ahead)
     quoted = not could_be_bare or _sound_quotes(ahead, header, whole=size < LOOK_AHEAD)
 
     for start, row in _rows(chain(ahead, lines), name, header, number, quoted):

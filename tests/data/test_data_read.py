@@ -64,6 +64,9 @@ FORMS = {
     "typed.csv": table(", ").replace("text\n", "Text\n  \n", 1).encode(),
     "hinted.csv": ("sep=;\n" + table(";")).encode(),
     "tabs.tsv": table("\t").encode(),
+    "commas.tsv": table(",").encode(),
+    "one column.tsv": ("text\n" + "".join('"' + text.replace('"', '""') + '"\n' for text in TEXTS)).encode(),
+    "0.jsonl": JSONL,
     "part.jsonl.0001": JSONL,
     "part.jsonl-00000-of-00002": JSONL,
     "part.json.gz-00000-of-00002": gzip.compress(JSONL),
@@ -202,14 +205,14 @@ def test_a_huge_field_is_refused_without_being_unpacked(name, tmp_path, monkeypa
         list(documents(str(tmp_path)))
 
 
-@pytest.mark.parametrize("before", [0, 50])
+@pytest.mark.parametrize("before, first", [(0, "id\t"), (50, "id\t"), (0, "")])
 @pytest.mark.parametrize(
     "texts", [['"Hello," she said.', 'a 6" nail', '"Quite so."'], ['"Never closed', "plain"], ['"a', 'b"', '"c" d']]
 )
-def test_a_tsv_file_without_quoting_keeps_its_quotes(texts, before, tmp_path, monkeypatch):
+def test_a_tsv_file_without_quoting_keeps_its_quotes(texts, before, first, tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "LOOK_AHEAD", 200)
     texts = ["no quotes"] * before + texts
-    write(tmp_path, {"a.tsv": "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)})
+    write(tmp_path, {"a.tsv": "".join(f"{first}{text}\n" for text in ["text", *texts])})
     assert list(documents(str(tmp_path))) == texts
 
 

@@ -203,7 +203,7 @@ def test_each_source_has_its_own_options_and_its_line_in_the_report():
           validation: 0
           path:
             - {{path: {write(["a" * 8, "b" * 17, ""])}, weight: 1}}
-            - {{path: a.jsonl, min_length: 1e1, weight: 2}}
+            - {{path: a.jsonl, min_length: 1e1, weight: "2"}}
             - {{path: code.jsonl, column: content, encoding: cp1252, name: code, weight: 1}}
     """)
     sources = json.loads(CliRunner().invoke(main, ["prepare", "c.yaml", "--json"]).stdout)["sources"]
