@@ -98,7 +98,7 @@ class ParallelConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: int = 500  # steps between evaluations, with one more after the last step; 0 for none
-    rows: int = 8  # most validation rows scored
+    rows: int = 8  # validation rows scored, shared among the sources, with at least one for each
     tasks: list[str] = field(default_factory=list)  # retrieval tasks
     lengths: list[int] = field(default_factory=list)  # of their prompts; empty is data.length
     samples: int = 2  # prompts per task, length and depth

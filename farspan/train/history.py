@@ -24,18 +24,15 @@ class History:
             if record and record["step"] > step:
                 yield record
 
-    def rewind(self, step: int) -> bool:
-        """Cut off what came after the checkpoint at `step`. True if that step's own line, written later, is missing."""
-        size = reached = 0
+    def rewind(self, step: int) -> None:
+        """Cut off what came after the checkpoint at `step`."""
+        size = 0
         for line, record in self._lines():
             if record and record["step"] > step:
                 break
             size += len(line)
-            if record:
-                reached = record["step"]
         with self.path.open("ab") as file:
             file.truncate(size)
-        return reached < step
 
     def append(self, record: Record) -> None:
         try:

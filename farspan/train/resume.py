@@ -42,6 +42,13 @@ class Resume:
     def names_other_data(self, number: int, today: Config) -> bool:
         return any(getattr(self.facts.stages[number].data, key) != getattr(today.data, key) for key in _DATA)
 
+    def with_own_validation(self, today: Config) -> Config:
+        """A run has its held-out documents already, so data.validation_from may be left out, or name the run itself."""
+        named = today.data.validation_from
+        if named and Path(named).resolve() != self.folder.resolve():
+            return today
+        return replace(today, data=replace(today.data, validation_from=self.facts.stages[-1].data.validation_from))
+
     def check_settings(self, stages: Sequence[Config]) -> None:
         """Refuse all that can be refused before any data is read."""
         refused = self._other_tokenizer(stages[0])
@@ -91,7 +98,7 @@ class Resume:
     def changes(self, today: Config) -> list[str]:
         """To the stage that the run is in, for the log."""
         changed = _differences(self.facts.stages[-1], today)
-        hidden = ("train.earlier", "run.dir", "data.validation_from", "wandb.project")
+        hidden = ("train.earlier", "run.dir", "wandb.project")
         return [change for key, change in changed.items() if key not in hidden]
 
     def refuse(self, differing: Iterable[str], hint: str = "") -> None:
@@ -136,7 +143,7 @@ class Resume:
 
 
 def _is_frozen(key: str) -> bool:
-    return key == "data.validation" or (key.startswith(_FROZEN) and key not in _FREE)
+    return key in ("data.validation", "data.validation_from") or (key.startswith(_FROZEN) and key not in _FREE)
 
 
 def _shaping(stage: Config) -> dict[str, Any]:

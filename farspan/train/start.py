@@ -19,6 +19,7 @@ from farspan.data.tokenizer import Tokenizer
 from farspan.data.vocabulary import embedding_rows
 from farspan.errors import UserError, require
 from farspan.eval import periodic
+from farspan.hf.choose import describe
 from farspan.parallel import ranks
 from farspan.train import format1, machine, preflight, retention, schedule
 from farspan.train.folder import taken
@@ -64,6 +65,7 @@ def opened(stages: list[Config], command: Sequence[str]) -> Iterator[Run]:
         for number in run.corpora:
             preflight.check_memory(run.facts.stages[number], device)
             periodic.check(run.facts.stages[number], run.facts.tokenizer)
+        console.say(f"model: {describe(run.facts.stages[-1].model)[1]}")
         with ranks.together():
             if layout.rank == 0:
                 _record(run)
@@ -93,6 +95,7 @@ def _resume(folder: Path, stages: list[Config], newest: Path, command: Sequence[
         stages = _sized(stages, Tokenizer.load(newest))
         progress, facts = format1.migrate(newest, manifest, stages)
     resume = Resume(folder, progress, facts, command)
+    stages = [resume.with_own_validation(stage) for stage in stages]
     resume.check_settings(stages)
 
     # A finished stage needs neither its files nor its teacher, unless its last step has still to be evaluated.

@@ -43,14 +43,10 @@ def test_a_sweep_makes_a_run_for_each_file(job, tmp_path, monkeypatch):
     assert losses(tmp_path / "runs/low")[-1] != losses(tmp_path / "runs/high")[-1]
 
 
-@pytest.mark.parametrize("change", ["train.lr=0.002", "train.steps=11", "train.epochs=1"])
+@pytest.mark.parametrize("change", ["train.lr=0.002", "train.steps=11", "data.validation_from=other"])
 def test_a_finished_run_refuses_other_settings_and_keeps_its_record(train, unbroken, tmp_path, change):
     run = shutil.copytree(unbroken, tmp_path / "run")
     before = files_of(run)
-    if change == "train.epochs=1":  # fewer steps than it has taken, so it is finished as it stands
-        train(change)
-        assert losses(run) == losses(unbroken)
-        return
     with pytest.raises(UserError, match=change.replace("=", ": .* -> ")):
         train(change)
     train("parallel.zero=2", "train.save_every=3")
