@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farspan import console
+from farspan import console, store
 from farspan.config.data import DataConfig
 from farspan.config.load import from_manifest
 from farspan.config.schema import Config
@@ -17,6 +17,7 @@ from farspan.data.corpus import Corpus
 from farspan.data.prepare import tokenize
 from farspan.data.rows import Place, source_keys
 from farspan.data.shard import Shard
+from farspan.data.sources import files
 from farspan.data.tokenizer import Tokenizer
 from farspan.data.validation import HeldOut
 from farspan.errors import UserError
@@ -30,13 +31,18 @@ def migrate(checkpoint: Path, manifest: dict[str, Any], today: Sequence[Config])
     saved, recorded = manifest["progress"], from_manifest(manifest["config"])
     tokenizer, stage = Tokenizer.load(checkpoint), saved["stage"]
     begun = _corpora(today[: stage + 1], tokenizer, stage)
-    held_out = _held_out(list(begun.values()))
-
     corpora = [state.fingerprint(begun[number]) if number in begun else {} for number in range(stage)]
     corpora.append(manifest["corpus"] | {"groups": state.groups_of(recorded.data), "validation": []})
-    place = Place()
-    if stage in begun and state.fingerprint(begun[stage]) == corpora[-1]:  # other data is refused later
-        place = _place(replace(begun[stage], held_out=held_out), recorded, saved["rows"])
+
+    # Other tokens from the same untouched files mean that reading them has been mended. Other data is refused later.
+    corpus, misread = begun.get(stage), None
+    if corpus and corpus.digest != corpora[-1]["digest"]:
+        same = all(getattr(corpus.data, key) == getattr(recorded.data, key) for key in ("path", "column", "encoding"))
+        if same and _untouched(corpus.data, checkpoint):
+            corpora[-1], misread = state.fingerprint(corpus), corpus
+    held_out, place = _held_out(list(begun.values()), misread), Place()
+    if corpus and state.fingerprint(corpus) == corpora[-1]:
+        place = _place(replace(corpus, held_out=held_out), recorded, saved["rows"], misread is not None)
 
     # The run may have diverged already, so its next loss must not set the ceiling.
     ceiling = 2 * math.log(recorded.model.vocab_size or tokenizer.size)
@@ -58,13 +64,30 @@ def _corpora(stages: Sequence[Config], tokenizer: Tokenizer, current: int) -> di
     return found
 
 
-def _place(corpus: Corpus, recorded: Config, rows: int) -> Place:
+def _untouched(data: DataConfig, checkpoint: Path) -> bool:
+    """Whether no file of the data was written, added or removed after the checkpoint was."""
+    paths: set[Path] = set()
+    for source in data.sources:
+        found = [] if source.synthetic else files(source.path)
+        paths.update(found)
+        if not Path(source.path).expanduser().is_file():
+            paths.update(path.parent for path in found)
+    saved = (checkpoint / store.MANIFEST).stat().st_mtime_ns
+    return all(path.stat().st_mtime_ns <= saved for path in paths)
+
+
+def _place(corpus: Corpus, recorded: Config, rows: int, misread: bool) -> Place:
     """A source whose rows are no longer those of format 1 begins its next pass."""
     keys = source_keys(corpus)
     place = Place().under(dict(zip(keys, recorded.data.mixture.values(), strict=True)))
     place.rows = rows
     for key, group in zip(keys, corpus.data.mixture, strict=True):
-        if group in corpus.shards and (reason := _new_rows(corpus, corpus.shards[group])):
+        if group not in corpus.shards:
+            continue
+        reason = (
+            "the release that began the run misread its files" if misread else _new_rows(corpus, corpus.shards[group])
+        )
+        if reason:
             console.warn(f"{', '.join(group)} has new rows, as {reason}; it goes on with a new pass over them")
             place.earlier[key] = -place.turns[key] % len(corpus.splits[group].train)
     return place
@@ -78,12 +101,13 @@ def _new_rows(corpus: Corpus, shard: Shard) -> str:
     return ""
 
 
-def _held_out(begun: Sequence[Corpus]) -> HeldOut:
+def _held_out(begun: Sequence[Corpus], misread: Corpus | None) -> HeldOut:
     """The documents that some source held out, and of which no stage that has begun had a copy for training."""
     held, trained, digests = [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)], []
     for corpus in begun:
         for shard in corpus.shards.values():
-            chosen = _chosen(shard, corpus.data)
+            # Of misread files, any text may have been trained on.
+            chosen = np.zeros(len(shard.ends), bool) if corpus is misread else _chosen(shard, corpus.data)
             held.append(shard.hashes[chosen])
             trained.append(shard.hashes[~chosen])
             digests.append(shard.digest)
@@ -103,5 +127,5 @@ def _chosen(shard: Shard, data: DataConfig) -> np.ndarray:
         chosen[np.searchsorted(shard.ends, starts, "right")] = True
     else:
         dominant = shard.sizes > max(len(shard.ids) / 4, np.median(shard.sizes))
-        chosen[np.lexsort((shard.hashes, dominant))[:count]] = True
+        chosen[np.lexsort((shard.exact_hashes, dominant))[:count]] = True
     return chosen

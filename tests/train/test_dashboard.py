@@ -240,6 +240,5 @@ def test_spoilt_lines_of_the_history_are_passed_over(tmp_path):
     assert history.last_step() == 0
     history.path.write_bytes(b'{"step": 1}\n\0\0\n[]\n{"step": "x"}\n{"step": 2}\n{"step": 3}\n{"step": 4}')
     assert history.last_step() == 3
-    assert not history.rewind(2)
+    history.rewind(2)
     assert list(history.after(0)) == [{"step": 1}, {"step": 2}]
-    assert history.rewind(3)

@@ -1,6 +1,7 @@
 """What each released format stored still opens, and its runs go on."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from random_run import recording
 from tiny_run import losses
 
 from farspan.config.load import load_stages
+from farspan.errors import UserError
 from farspan.train import loop
 
 
@@ -42,3 +44,18 @@ def test_a_run_of_format_1_goes_on_with_the_right_rows_and_says_so(tmp_path, mon
     assert not any(text[:20] in row for text in held for _, row in trained)
     long = [text for source, text in trained if source == "long.jsonl"]
     assert len(set(long)) == len(long) == 7
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_format_1_tells_files_that_it_misread_from_files_that_were_edited(tmp_path, monkeypatch, capsys, edited):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/v1", tmp_path / "copy"))
+    Path("text/2.txt").write_text("other tokens than the run began with")
+    moment = 2e9 if edited else 0
+    for path in (Path("text"), *Path("text").iterdir()):
+        os.utime(path, (moment, moment))
+    if edited:
+        with pytest.raises(UserError, match=r"corpus\.digest"):
+            loop.train(load_stages("job.yaml"))
+    else:
+        assert loop.train(load_stages("job.yaml"))["finished"]
+        assert "text has new rows, as the release that began the run misread" in capsys.readouterr().err
