@@ -62,7 +62,8 @@ def split(shard: Shard, held_out: HeldOut, length: int, prefix: list[int]) -> Sp
         pieces, bounds = (np.load(folder / f"{name}-{part}.npy", "r") for part in ("pieces", "bounds"))
         return Packed(shard.ids, pieces, bounds, prefix)
 
-    key = [shard.folder.name, [len(documents) for documents in shard.sources.values()], held_out.digest, length]
+    counts = [len(documents) for documents in shard.sources.values()]
+    key = [shard.folder.name, shard.digest, counts, held_out.digest, length]
     folder, _ = cached(shard.folder.parent, "rows", key, build)
     validation = {name: load_rows(f"validation-{number}") for number, name in enumerate(shard.sources)}
     return Split(load_rows("train"), validation)

@@ -92,7 +92,7 @@ def choose(training: Sequence[Shard], validation: Sequence[Shard], share: float,
         return {}
 
     # It is cached so that one rank does the sorting, which takes about 50 bytes for each document.
-    sources = [[shard.folder.name, *map(len, shard.sources.values())] for shard in shards]
+    sources = [[shard.folder.name, shard.digest, *map(len, shard.sources.values())] for shard in shards]
     key = [sources, len(training), share, earlier.digest, earlier.shards]
     folder, _ = cached(shards[0].folder.parent, "validation", key, build)
     return HeldOut.load(folder)
