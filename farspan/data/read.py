@@ -10,7 +10,7 @@ from typing import Any
 
 from farspan.config.data import HUB, Source
 from farspan.data import formats, hub
-from farspan.data.record import PATH_FIELDS, Joined, Records, required, text_of
+from farspan.data.record import Joined, Records, path_of, required, text_of
 from farspan.data.sources import File, Listing, local_listing
 from farspan.errors import UserError, require
 
@@ -113,8 +113,7 @@ class Reader:
                 joined = None
             key = record[self.source.join]
             joined = joined or Joined(f"the run of records from {place}")
-            path = next(filter(None, map(record.get, PATH_FIELDS)), "")
-            joined.add(str(path), text_of(record, self.source, place))
+            joined.add(path_of(record), text_of(record, self.source, place))
             self._at.record += 1
         if joined:
             yield joined.text

@@ -36,6 +36,11 @@ def text_of(record: Any, source: Source, place: str) -> str:
         record = record[source.column]
     if record is None:
         return ""
+    if _lists_files(record):
+        joined = Joined(place)
+        for file in record:
+            joined.add(path_of(file), text_of(file["content"], source, place))
+        return joined.text
     if not isinstance(record, str):
         raise UserError(f"{place} holds {record!r:.60} and not text; data.column={source.column} must name text")
     require_short(len(record), place)
@@ -44,6 +49,15 @@ def text_of(record: Any, source: Source, place: str) -> str:
     except UnicodeEncodeError as error:
         raise UserError(f"{place} holds {record[error.start]!a}, half of a surrogate pair; mend the record") from None
     return "" if record.isspace() else record
+
+
+def path_of(record: dict[str, Any]) -> str:
+    return str(next(filter(None, map(record.get, PATH_FIELDS)), ""))
+
+
+def _lists_files(value: Any) -> bool:
+    """The Stack v3 has a record for each repository, with a list of its files."""
+    return isinstance(value, list) and all(isinstance(x, dict) and "content" in x and path_of(x) for x in value)
 
 
 def require_short(characters: int, place: str) -> None:

@@ -313,3 +313,9 @@ def test_a_reader_goes_on_from_any_position(join, repositories):
     for count, rest in enumerate(rests, 1):
         assert list(rest) == whole[count:]
         assert rest.position == reader.position
+
+
+def test_a_record_that_lists_files_is_one_document(tmp_path):
+    listed = [[{"file_path": "b", "content": "1"}, {"file_path": "a", "content": "2"}], []]
+    pq.write_table(pa.table({"files": listed}), tmp_path / "a.parquet")
+    assert list(documents(str(tmp_path), "files")) == ["### a\n2\n\n### b\n1\n"]

@@ -12,6 +12,7 @@ from local_hub import Hub, parquet
 
 from farspan.config.schema import Config, DataConfig
 from farspan.data.prepare import prepare
+from farspan.errors import UserError
 
 CARD = b"""---
 configs:
@@ -130,3 +131,33 @@ def test_a_new_run_reads_the_new_commit_and_a_resumed_one_its_own(hub):
 def test_a_data_set_that_does_not_exist_is_refused_at_once(hub):
     _, stderr = start(hub, "hf:a/missing").communicate(timeout=120)
     assert "hf:a/missing cannot be read" in stderr and "Traceback" not in stderr
+
+
+DOWNLOAD = """
+import json, time
+from farspan.config.pretrained import locate
+sleep = time.sleep
+time.sleep = lambda seconds: sleep(seconds / 20)
+print(json.dumps({"size": (locate("a/model") / "model.safetensors").stat().st_size}))
+"""
+
+
+def test_a_model_download_that_keeps_dropping_is_finished(hub):
+    hub.push("a/model", {"model.safetensors": bytes(100_000)})
+    hub.drops = 8  # more than the hub's own client puts up with
+    assert report(hub, None, "-c", DOWNLOAD)["size"] == 100_000
+    assert hub.drops == 0
+
+
+def test_nodes_that_read_different_data_do_not_train(tmp_path, monkeypatch):
+    from farspan.train import start as starting
+
+    monkeypatch.chdir(tmp_path)
+    corpora = []
+    for node, text in enumerate(["before the change", "after the change!"]):
+        (tmp_path / "a.txt").write_text(text)
+        corpora.append(prepare(Config(data=DataConfig(path="a.txt", cache=f"node{node}")), BYTES))
+    monkeypatch.setattr(starting.ranks, "gather", lambda own: [own, own, [starting.fingerprint(corpora[1])]])
+    starting._check_ranks_agree(corpora[1:])
+    with pytest.raises(UserError, match="ranks 0 and 2 have read different data"):
+        starting._check_ranks_agree(corpora[:1])

@@ -1,4 +1,4 @@
-"""A hub of data sets on loopback, which counts the bytes that it serves and fails when told to."""
+"""A hub on loopback, which counts the bytes that it serves and fails when told to."""
 
 import hashlib
 import io
@@ -64,7 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", unquote(url.path))
+        match = re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", unquote(url.path)
+        )
         if time.monotonic() < hub.down_until:
             return self.answer(503)
         if not match or match[1] not in hub.heads:
@@ -78,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         entries |= {x: {"type": "file", "path": x, "size": len(data), "oid": oid} for x, (data, oid) in files.items()}
 
         if action in (None, "revision"):
-            return self.json({"id": name, "sha": commit})
+            return self.json({"id": name, "sha": commit, "siblings": [{"rfilename": x} for x in files]})
         if action == "paths-info":
             asked = [unquote(x) for x in re.findall(r"paths=([^&]*)", body)]
             return self.json([entries[x] for x in asked if x in entries])
@@ -99,9 +101,9 @@ class _Handler(BaseHTTPRequestHandler):
             start, end = int(asked[1]), int(asked[2] or len(content) - 1)
             status, headers["Content-Range"] = 206, f"bytes {start}-{end}/{len(content)}"
             content = content[start : end + 1]
-            if hub.drops:
-                hub.drops, self.close_connection = hub.drops - 1, True
-                headers["Content-Length"], content = len(content), content[: len(content) // 2]
+        if hub.drops and self.command == "GET":
+            hub.drops, self.close_connection = hub.drops - 1, True
+            headers["Content-Length"], content = len(content), content[: len(content) // 2]
         hub.served += len(content) * (self.command == "GET")
         self.answer(status, content, headers)
 
