@@ -128,9 +128,18 @@ def count():
 atexit.register(count)
 from farspan.parallel import ranks
 ranks.connect(), ranks.layout(2), ranks.gather(1), count()
+
+from farspan.store import Damaged
+try:
+    with ranks.together():
+        if ranks.layout(2).rank == 1:
+            raise Damaged("on rank 1")
+except Damaged as error:
+    os.write(1, f"damaged {error}\\n".encode())
 """)
     shown = run(deepspeed(2, tmp_path / "job.py")).stdout
     assert (shown.count("any workers: True"), shown.count("any workers: False")) == (2, 2)
+    assert shown.count("damaged on rank 1") == 2  # a failure keeps its class on the way to the other rank
 
 
 def test_verify_starts_its_own_ranks_out_of_the_networks_reach():
