@@ -13,12 +13,9 @@ from unittest import mock
 
 import pytest
 from launching import ROOT, metrics
-from tiny_run import write_job
 
-from farspan.config.load import load_stages
 from farspan.config.schema import WandbConfig
 from farspan.errors import UserError
-from farspan.train import loop
 from farspan.train.dashboard import Dashboard
 from farspan.train.engine import Engine
 from farspan.train.history import History
@@ -65,12 +62,6 @@ def leg(folder, start, end, differs=False, loss=1.0, **config):
 
 
 @pytest.fixture
-def train(tmp_path):
-    job = write_job(tmp_path)
-    return lambda *more: loop.train(load_stages(job, [f"run.dir={tmp_path / 'run'}", "wandb.mode=auto", *more]))
-
-
-@pytest.fixture
 def wandb(monkeypatch):
     """A stand-in that is logged in, so that no test can reach a server."""
 
@@ -90,10 +81,10 @@ def modes(wandb):
     return [call.kwargs["mode"] for call in wandb.init.call_args_list]
 
 
-def test_a_crash_is_marked_failed_and_the_resume_makes_one_true_curve(train, tmp_path, monkeypatch):
+def test_a_crash_is_marked_failed_and_the_resume_makes_one_true_curve(train, tmp_path):
     folder, real = tmp_path / "run", Engine.step
-    settings = "train.steps=6", "eval.every=6"
-    train(*settings, "run.time_limit=0")
+    settings = "wandb.mode=auto", "train.steps=6", "eval.every=6"
+    train(*settings, stop_after=1)
 
     def crash_in_step_six(engine, lr):
         if engine.updates == 5:
@@ -205,10 +196,9 @@ def test_with_no_network_it_goes_offline_and_never_prompts(wandb, tmp_path):
     assert wandb.login.call_args.kwargs["prompt"] is False
 
 
-def test_a_broken_wandb_does_not_stop_training(train, tmp_path, monkeypatch, capsys):
+def test_a_broken_wandb_does_not_stop_training(train, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    train("train.steps=2")
-    assert len(metrics(tmp_path / "run")) == 2
+    assert len(metrics(train("wandb.mode=auto", "train.steps=2"))) == 2
     assert "wandb failed" in capsys.readouterr().err
 
 
