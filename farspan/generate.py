@@ -34,9 +34,11 @@ class Rolling:
     """
 
     def __init__(self, positions: list[int], room: int, device: torch.device) -> None:
-        self.room, self.device = room, device  # the most tokens that a sequence may come to
+        self.room = room  # the most tokens that a sequence may come to
+        self.device = device
         self.slots: dict[int, Tensor] = {}  # for each layer [B, 2 G, slots, D]: keys, then values
-        self.positions, self.rows = torch.tensor(positions, device=device), torch.arange(len(positions), device=device)
+        self.positions = torch.tensor(positions, device=device)  # of each sequence's new token
+        self.rows = torch.arange(len(positions), device=device)
         self.shortest, self.longest = min(positions), max(positions)
         self._plans: dict[tuple[int | None, int], tuple[Tensor, int, Tensor | None]] = {}
 
@@ -54,18 +56,25 @@ class Rolling:
         self._storage(kept, spec)[row][:, self._slot(tokens, spec)] = kept.transpose(0, 1)
 
     def advance(self) -> None:
-        self.positions, self.shortest, self.longest = self.positions + 1, self.shortest + 1, self.longest + 1
+        self.positions = self.positions + 1
+        self.shortest += 1
+        self.longest += 1
         self._plans.clear()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-        own, kind, groups = torch.cat([k, v], 1), (spec.window, spec.sink_tokens), k.shape[1]
+        kind = spec.window, spec.sink_tokens  # layers of one kind share a step's plan
         if kind not in self._plans:
             self._plans[kind] = self._plan(spec, q.dtype)
         slot, filled, bias = self._plans[kind]
+        own = torch.cat([k, v], 1)
         storage = self._storage(own, spec)
         storage[self.rows, :, slot] = own
+
+        heads, groups = q.shape[1], k.shape[1]
         if spec.sink_logits is not None:
-            bias = (q.new_zeros(filled) if bias is None else bias).expand(len(q), q.shape[1], filled).clone()
+            if bias is None:
+                bias = q.new_zeros(filled)
+            bias = bias.expand(len(q), heads, filled).clone()
             bias[..., 0] = spec.sink_logits
         if bias is not None:
             bias = bias.unflatten(1, (min(groups, bias.shape[1]), -1))
@@ -75,23 +84,29 @@ class Rolling:
 
     def _size(self, tokens: int, spec: AttentionSpec) -> int:
         """The slots that so many tokens fill. A learned sink has the first, with a zero key and value."""
-        return (spec.sink_logits is not None) + min(tokens, spec.sink_tokens + (spec.window or tokens))
+        if spec.window:
+            tokens = min(tokens, spec.sink_tokens + spec.window)
+        return tokens if spec.sink_logits is None else 1 + tokens
 
     def _slot(self, tokens: Tensor, spec: AttentionSpec) -> Tensor:
+        """Where the tokens at these positions are kept. With 1 sink token and a window of 2: 0 1 2 1 2 1."""
         ring = spec.sink_tokens + (tokens - spec.sink_tokens) % (spec.window or self.room)
         return self._size(0, spec) + torch.minimum(tokens, ring)
 
     def _storage(self, like: Tensor, spec: AttentionSpec) -> Tensor:
         if spec.layer not in self.slots:
             storage = like.new_empty(len(self.rows), like.shape[1], self._size(self.room, spec), like.shape[2])
-            # A masked slot is still multiplied, so it must not hold a NaN.
-            storage[:, :, : None if self.shortest < self.longest else 1] = 0
+            if self.shortest < self.longest:
+                storage.zero_()  # a shorter sequence's masked slots are still multiplied, so they must hold no NaN
+            else:
+                storage[:, :, 0] = 0  # for a learned sink
             self.slots[spec.layer] = storage
         return self.slots[spec.layer]
 
     def _plan(self, spec: AttentionSpec, dtype: torch.dtype) -> tuple[Tensor, int, Tensor | None]:
         """This step's slots [B], how many are in use, and the bias [B, 1 or H, slots] if the scores need one."""
-        slot, filled = self._slot(self.positions, spec), self._size(self.longest + 1, spec)
+        slot = self._slot(self.positions, spec)
+        filled = self._size(self.longest + 1, spec)
         if spec.slopes is None and self._size(self.shortest + 1, spec) == filled:
             return slot, filled, None
         first_token = torch.arange(filled, device=self.device) - self._size(0, spec)  # that each slot held
@@ -120,11 +135,11 @@ class Continuation:
         self.last = torch.stack([row.tokens[-1] for row in rows]).to(device)
         self.extents = self.cache.positions + 1 + max_tokens
         self.bounds = (0, *accumulate(len(row) + max_tokens for row in rows))
+
+        vocabulary = model.embed.num_embeddings
         for index, row in enumerate(rows):
-            known = 0 <= row.tokens.min() <= row.tokens.max() < model.embed.num_embeddings
-            require(
-                known, f"token ids must be from 0 to {model.embed.num_embeddings - 1}; use the model's own tokenizer"
-            )
+            known = 0 <= row.tokens.min() <= row.tokens.max() < vocabulary
+            require(known, f"token ids must be from 0 to {vocabulary - 1}; use the model's own tokenizer")
             row.extents.add_(max_tokens)
             cache = Cache(row.bounds)
             # Only the last token needs an output, and `step` gives it.
@@ -208,7 +223,7 @@ def stream(
     sequences = Continuation(model, prompts, max_tokens)
     rng, stops = np.random.default_rng(sampling.seed), listed(stop)
     tokens, rows = sequences.last, sequences.cache.rows
-    seen = torch.zeros(len(prompts), model.config.vocab_size or 0, dtype=torch.bool, device=tokens.device)
+    seen = torch.zeros(len(prompts), model.embed.num_embeddings, dtype=torch.bool, device=tokens.device)
     for row, prompt in enumerate(prompts):
         seen[row, np.unique(prompt).tolist()] = True
 
