@@ -119,6 +119,10 @@ def test_text_streams_whole_characters():
     assert (text.flush(), text.text) == ("\ufffd", "a語\ufffd")
 
 
+def test_a_prompt_that_ends_in_a_replacement_character_is_not_repeated():
+    assert Text(BYTES, BYTES.encode("a\ufffd")).add(*BYTES.encode("b")) == "b"
+
+
 def test_text_survives_bytes_that_are_not_utf8():
     vocabulary = {"▁a": 0, "<0xC3>": 1, "<0xA9>": 2, "<0xFF>": 3}
     raw = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

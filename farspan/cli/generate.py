@@ -21,7 +21,8 @@ class Text:
         from tokenizers.decoders import DecodeStream
 
         self.tokenizer, self.prompt_tokens = tokenizer, len(prompt)
-        self.stream = DecodeStream(prompt)  # a token's spelling may depend on the one before it
+        # A token's spelling may depend on the prompt. One that ends in U+FFFD looks unfinished, and would be repeated.
+        self.stream = DecodeStream([] if tokenizer.decode(prompt).endswith("\ufffd") else prompt)
         self.tokens: list[int] = []
         self.text, self.decoded = "", 0
 

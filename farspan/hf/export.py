@@ -45,44 +45,52 @@ def export(config: Config, folder: Path, tokenizer: Tokenizer | None) -> Tree:
     model = config.model
     if not model.family and model.qkv_bias and tokenizer and QWEN_SPLIT in repr(tokenizer.raw.pre_tokenizer):
         model = replace(model, family=QWEN2.model_type)  # a run in format 1 has only its tokenizer to say so
-    family = choose(model)
-    settings = to_config(family, model)
-
     source = weights.stored_pieces(model)
     asked = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16}[config.train.precision]
     dtype = asked or source("embed.weight")[0].dtype
 
-    def stored(name: str) -> list[Tensor]:
-        """A parameter's pieces, as the folder will hold them."""
-        if offset := offset_of(family, name):
-            return [(piece - offset).to(dtype) for piece in source(name)]
-        return [piece.to(dtype=asked) for piece in source(name)]
-
-    def rounded(name: str) -> Tensor:
-        return torch.cat([piece.float() for piece in stored(name)]).add_(offset_of(family, name))
-
     with _drafted(folder) as draft:
-        _write_weights(draft, family, model, stored, dtype)
-        settings |= _write_companions(draft, model, tokenizer)
-        settings["dtype"] = settings["torch_dtype"] = str(dtype).removeprefix("torch.")
-        # Without this key, transformers takes a large tokenizer for a faulty one of Mistral's, and offers to change it.
-        settings["transformers_version"] = transformers.__version__
-        (draft / "config.json").write_text(json.dumps(settings, indent=2))
-
-        checked = check_logits(draft, model, rounded)
-        warnings = [server_warning(family, model)]
+        ids = _write_companions(draft, model, tokenizer)
+        family, warnings = _write_config(draft, model, ids, dtype), []
+        if tokenizer and family is QWEN2 and not same_ids(draft, tokenizer):
+            family = _write_config(draft, replace(model, family=None), ids, dtype)
+            warnings.append(f"as a Qwen2, transformers would give it other token ids, so it is a {family.architecture}")
         if tokenizer and not same_ids(draft, tokenizer):
-            warnings.append(f"transformers tokenizes otherwise for {family.architecture}; set another model.family")
+            warnings.append("transformers gives other ids than tokenizer.json; see what tokenizer_config.json changes")
+        if faults := server_warning(family, model):
+            warnings.append(faults)
+
+        def stored(name: str) -> list[Tensor]:
+            """A parameter's pieces, as the folder holds them."""
+            if offset := offset_of(family, name):
+                return [(piece - offset).to(dtype) for piece in source(name)]
+            return [piece.to(dtype=asked) for piece in source(name)]
+
+        def rounded(name: str) -> Tensor:
+            return torch.cat([piece.float() for piece in stored(name)]).add_(offset_of(family, name))
+
+        _write_weights(draft, family, model, stored, dtype)
+        checked = check_logits(draft, model, rounded)
         size = sum(file.stat().st_size for file in draft.iterdir())
     return {
         "folder": str(folder),
         "class": family.architecture,
-        "dtype": settings["dtype"],
+        "dtype": str(dtype).removeprefix("torch."),
         "bytes": size,
         "context_length": context_length(model),
         "check": checked,
-        "warnings": [warning for warning in warnings if warning],
+        "warnings": warnings,
     }
+
+
+def _write_config(draft: Path, model: ModelConfig, ids: Tree, dtype: torch.dtype) -> Family:
+    family = choose(model)
+    settings = to_config(family, model) | ids
+    settings["dtype"] = settings["torch_dtype"] = str(dtype).removeprefix("torch.")
+    # Without this key, transformers takes a large tokenizer for a faulty one of Mistral's, and offers to change it.
+    settings["transformers_version"] = transformers.__version__
+    (draft / "config.json").write_text(json.dumps(settings, indent=2))
+    return family
 
 
 def _write_weights(draft: Path, family: Family, model: ModelConfig, stored: Pieces, dtype: torch.dtype) -> None:

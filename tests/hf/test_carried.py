@@ -121,6 +121,12 @@ def test_transformers_gives_the_same_ids(tmp_path, settings):
     assert read(out / "tokenizer_config.json")["model_input_names"] == ["input_ids", "attention_mask"]
 
 
+def test_a_qwen2_with_another_tokenizer_keeps_its_ids(tmp_path):
+    tokenizer, out = Tokenizer.train([TEXT], 300), tmp_path / "out"
+    assert "LlamaForCausalLM" in command("export", with_tokenizer(tmp_path / "source", "qwen2", tokenizer), out).stderr
+    assert transformers.AutoTokenizer.from_pretrained(out)(TEXT).input_ids == tokenizer.encode(TEXT)
+
+
 def test_a_format_1_run_with_qwens_tokenizer_stays_a_qwen(tmp_path):
     raw = transformers.Qwen2Tokenizer(BYTES.raw.get_vocab(), []).backend_tokenizer
     run = save_run(tmp_path / "run", "model.qkv_bias=true", Tokenizer(raw, BYTES.eos))
@@ -191,10 +197,9 @@ def test_a_runs_positions_stay_under_another_pattern(tmp_path):
 
 
 @pytest.mark.hub
-def test_a_chat_model_extended_trained_and_exported_chats_and_stops(tmp_path, train):
-    run = train(f"{SMOL}-Instruct", "model.rope.scaling=yarn", "model.rope.factor=4", "train.lr=1e-6")
-    command("export", run, tmp_path, "train.precision=bf16")
-    shutil.rmtree(run)  # 1.6 GB
+def test_an_extended_chat_model_chats_and_stops(tmp_path):
+    """With no step between, which would write 1.6 GB. The tests above show that a run loses nothing."""
+    command("export", f"{SMOL}-Instruct", tmp_path, "model.rope.scaling=yarn", "model.rope.factor=4")
     assert lengths(tmp_path) == (32768, 32768)
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     assert read(tmp_path / "config.json").items() >= ids.items() <= read(tmp_path / "generation_config.json").items()

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 
 import pytest
@@ -117,6 +118,39 @@ def test_refusal_names_the_nearest_model_that_exports(tmp_path, settings, reason
     assert reason in message
     assert not out.exists()
     command("export", run, out, *re.search("`(.*)`", message)[1].split())
+
+
+CHOICES = [
+    ["", "", "model.qk_norm=true", GEMMA, EXAONE, OLMO, "model.norms=both"],
+    ["", "", "model.qkv_bias=true", "model.out_bias=true", "model.learned_sinks=true"],
+    ["", "", f"model.embedding_scale={32**0.5}", "model.attention_scale=0.3", "model.logit_scale=0.7"],
+    ["", "model.pattern=F", "model.pattern=L", "model.window=[4,8,8,8]", "model.sink_tokens=2"],
+    ["", "", "model.positions.full=none", "model.positions.local=none", "model.positions.local=alibi"],
+    ["", "", "model.positions.pattern=FL", "model.rope.local.theta=50", "model.heads=6"],
+    [
+        "",
+        YARN,
+        FULL_YARN,
+        FULL_YARN.replace("yarn", "dynamic"),
+        YARN.replace("yarn", "linear").replace("rope.", "rope.local."),
+    ],
+]
+
+
+def test_any_model_exports_or_names_one_that_does(tmp_path):
+    rng, classes = random.Random(0), set()
+    for number in range(60):
+        settings = " ".join(map(rng.choice, CHOICES))
+        architecture, sentence = describe(tiny_config(*settings.split()).model)
+        if not architecture:
+            settings += " " + re.search("`(.*)`", sentence)[1]
+            architecture, sentence = describe(tiny_config(*settings.split()).model)
+        assert architecture, (settings, sentence)
+        if architecture not in classes:  # transformers confirms the first of each class
+            classes.add(architecture)
+            report = command("export", save_run(tmp_path / f"run{number}", settings), tmp_path / str(number), "--json")
+            assert json.loads(report.stdout)["check"]["error"] < 1e-5, settings
+    assert len(classes) >= 6
 
 
 def test_a_block_that_no_class_has_is_refused_with_the_nearest():
