@@ -23,7 +23,7 @@ from farspan.data.sources import File, Listing
 
 PART = 2**26  # bytes of files, at least
 IN_FLIGHT = 2**26  # bytes of text that wait for a thread, beyond which no more is read
-SAVE_EVERY = 1.0  # seconds
+SAVE_EVERY = 1.0  # seconds; what comes from the hub is saved after every batch
 IDS, DOCUMENTS, STATE = "ids.bin", "documents.bin", "state.json"
 # What is kept of each document: its tokens, a hash of its text, and one of its text without the whitespace around it.
 DOCUMENT = np.dtype([("size", np.int64), ("exact", np.uint64), ("hash", np.uint64)])
@@ -91,6 +91,10 @@ class Part:
     def __init__(self, folder: Path, listing: Listing, files: list[File]) -> None:
         self.folder, self.listing, self.files = folder, listing, files
         self.size = sum(file.size for file in files)
+        # Bytes of text in a batch, which a kill may lose a few of. A small hub data set gets small ones.
+        self.batch_size = encode.BLOCK * 7 // 8
+        if listing.commit:
+            self.batch_size = min(self.batch_size, max(listing.size // 128, 2**16))
         self._state = State()
 
     @property
@@ -135,7 +139,7 @@ class Part:
                 file.truncate(state.files.setdefault(name, (0, 0))[0])
 
         reader = Reader(self.listing, self.files, state.position, self.folder / "fetched")
-        last_save = time.monotonic()
+        last_save, wait = time.monotonic(), 0 if self.listing.commit else SAVE_EVERY
         for batch, position, finished in self._batches(reader, encoder, limit - state.tokens, threads):
             self._append(IDS, batch.ids, state)
             self._append(DOCUMENTS, batch.documents, state)
@@ -143,7 +147,7 @@ class Part:
             state.tokens += len(batch.ids)
             state.short += batch.short
             state.position, state.finished = position, finished
-            if finished or state.tokens >= limit or time.monotonic() > last_save + SAVE_EVERY:
+            if finished or state.tokens >= limit or time.monotonic() >= last_save + wait:
                 self._save(state)
                 reader.forget(position)
                 last_save = time.monotonic()
@@ -163,7 +167,7 @@ class Part:
             while wanted > 0 and (jobs or not finished):
                 room = min(wanted, IN_FLIGHT) - waiting
                 if not finished and room > 0 and len(jobs) <= threads and not (jobs and jobs[0][0].done()):
-                    texts, size, finished = _take(documents, min(room, encode.BLOCK * 7 // 8))
+                    texts, size, finished = _take(documents, min(room, self.batch_size))
                     jobs.append((pool.submit(tokenize, texts, encoder, min_length), size, reader.position, finished))
                     waiting += size
                 else:
