@@ -14,8 +14,9 @@ from farspan.errors import require
 @click.argument("model")
 @click.argument("target", metavar="DIR", type=click.Path())
 @shared.overrides_argument
+@click.option("--adapter", is_flag=True, help="Write a LoRA run's adapters for PEFT, in place of the merged model.")
 @shared.json_option
-def export(model: str, target: str, overrides: tuple[str, ...], as_json: bool) -> None:
+def export(model: str, target: str, overrides: tuple[str, ...], adapter: bool, as_json: bool) -> None:
     """Write MODEL into the new folder DIR, as a stock transformers class."""
     from farspan.cli.models import settings, tokenizer_of
     from farspan.data.tokenizer import Tokenizer
@@ -37,13 +38,19 @@ def export(model: str, target: str, overrides: tuple[str, ...], as_json: bool) -
     else:
         console.warn(f"{model} has no tokenizer.json, so the export has none; set data.tokenizer to add one")
 
+    from farspan.hf.adapter import export_adapter
     from farspan.hf.export import export
 
-    report = export(config, Path(target).expanduser(), tokenizer)
+    write = export_adapter if adapter else export
+    report = write(config, Path(target).expanduser(), tokenizer)
     for warning in report["warnings"]:
         console.warn(warning)
     if as_json:
         shared.print_json(report)
+        return
+    if adapter:
+        facts = {"folder": report["folder"], "base": report["base"], "size": console.size(report["bytes"])}
+        console.table(["", ""], facts.items())
         return
     check = report["check"]
     facts = {

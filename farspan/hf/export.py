@@ -35,6 +35,7 @@ from farspan.model.weights import Pieces
 Tree = dict[str, Any]
 
 DRAFT = ".farspan-draft"  # where an export is written until it has passed its check
+LAST = "config.json", "adapter_config.json"  # whose presence says that a folder is whole
 SHARD_BYTES = 2**30  # one shard is in memory at a time
 INERT_SINK = -1e4  # a sink logit that takes no attention, in any floating type
 QWEN_SPLIT = r"?\p{L}+|\p{N}| ?"  # in Qwen's pre-tokenizer: words, then single digits
@@ -49,8 +50,8 @@ def export(config: Config, folder: Path, tokenizer: Tokenizer | None) -> Tree:
     asked = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16}[config.train.precision]
     dtype = asked or source("embed.weight")[0].dtype
 
-    with _drafted(folder) as draft:
-        ids = _write_companions(draft, model, tokenizer)
+    with drafted(folder) as draft:
+        ids = write_companions(draft, model, tokenizer)
         family, warnings = _write_config(draft, model, ids, dtype), []
         if tokenizer and family is QWEN2 and not same_ids(draft, tokenizer):
             family = _write_config(draft, replace(model, family=None), ids, dtype)
@@ -125,7 +126,7 @@ def _write_weights(draft: Path, family: Family, model: ModelConfig, stored: Piec
         (draft / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _write_companions(draft: Path, model: ModelConfig, tokenizer: Tokenizer | None) -> Tree:
+def write_companions(draft: Path, model: ModelConfig, tokenizer: Tokenizer | None) -> Tree:
     """Writes the tokenizer and generation_config.json, and gives the special ids for config.json."""
     ids: Tree = dict.fromkeys(ID_KEYS)  # a key that is left out would take the class's default
     if tokenizer:
@@ -150,7 +151,7 @@ def check_target(folder: Path) -> None:
 
 
 @contextmanager
-def _drafted(folder: Path) -> Iterator[Path]:
+def drafted(folder: Path) -> Iterator[Path]:
     """A place to write whose files move into `folder` on success. A failure leaves no trace."""
     check_target(folder)
     draft = folder / DRAFT  # inside the folder, since that may be a mount point or the working directory
@@ -159,7 +160,7 @@ def _drafted(folder: Path) -> Iterator[Path]:
     try:
         draft.mkdir(parents=True)
         yield draft
-        files = sorted(draft.iterdir(), key=lambda file: file.name == "config.json")  # no model until the last
+        files = sorted(draft.iterdir(), key=lambda file: file.name in LAST)  # no model until the last
         for file in files:
             store.sync(file)
         for file in files:

@@ -62,13 +62,18 @@ def adapter_shapes(config: ModelConfig, lora: LoraConfig) -> dict[str, torch.Siz
     return {name: parameter.shape for name, parameter in model.named_parameters() if is_adapter(name)}
 
 
-def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
+def fresh_adapters(config: ModelConfig, lora: LoraConfig, seed: int) -> Callable[[str], Tensor]:
     """As in PEFT, A is uniform within 1 / sqrt(inputs) and B is zero, so the model starts unchanged."""
-    if name.endswith(B):
-        return torch.zeros(shape)
-    bound = shape[1] ** -0.5
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+    shapes = adapter_shapes(config, lora)
+
+    def draw(name: str) -> Tensor:
+        if name.endswith(B):
+            return torch.zeros(shapes[name])
+        bound = shapes[name][1] ** -0.5
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        return torch.empty(shapes[name]).uniform_(-bound, bound, generator=generator)
+
+    return draw
 
 
 def adapters_of(layer: str, widths: list[int], read: Callable[[str], Tensor]) -> list[tuple[Tensor, Tensor]]:

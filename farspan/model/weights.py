@@ -12,6 +12,8 @@ from torch import Tensor
 from farspan import store
 from farspan.config.model import ModelConfig
 from farspan.config.pretrained import is_checkpoint, locate
+from farspan.config.lora import LoraConfig
+from farspan.model import identity, lora
 from farspan.model.decoder import Decoder
 
 Weights = Callable[[str], Tensor]  # from a parameter's name to its value, on the host, in any floating type
@@ -90,12 +92,7 @@ def _from_format_1(name: str) -> str:
 def stored_pieces(config: ModelConfig) -> Pieces:
     assert config.pretrained
     folder = locate(config.pretrained)
-    if is_checkpoint(folder):
-        readers = {name: [read] for name, read in stored(folder, "model-*.safetensors").items()}
-    else:
-        from farspan.hf.tensors import readers_of
-
-        readers = readers_of(folder)
+    readers = _readers(folder, config)
     for index in range(config.layers):
         # Learned sinks may be new.
         readers.setdefault(f"blocks.{index}.attention.sinks", [partial(torch.zeros, config.heads)])
@@ -109,6 +106,33 @@ def stored_pieces(config: ModelConfig) -> Pieces:
     return pieces
 
 
+def lora_of(checkpoint: Path) -> LoraConfig:
+    return LoraConfig(**store.read_manifest(checkpoint)["config"]["train"].get("lora", {}))
+
+
+def _readers(folder: Path, config: ModelConfig) -> dict[str, list[Callable[[], Tensor]]]:
+    if not is_checkpoint(folder):
+        from farspan.hf.tensors import readers_of
+
+        return readers_of(folder)
+    own, settings = stored(folder, "model-*.safetensors"), lora_of(folder)
+    if not settings.rank:
+        return {name: [read] for name, read in own.items()}
+
+    base = _readers(identity.base_of(folder)[1], config)
+    with torch.device("meta"):
+        widths = {name: layer.widths for name, layer in lora.adapted_layers(Decoder(config))}
+
+    def merged(name: str) -> Tensor:
+        value = torch.cat([read().float() for read in base[name]])  # bf16 would round small changes away
+        layer, _, kind = name.rpartition(".")
+        if layer not in widths or kind != "weight":
+            return value
+        return lora.merged(value, lora.adapters_of(layer, widths[layer], lambda part: own[part]()), settings.scale)
+
+    return {name: [partial(merged, name)] for name in base}
+
+
 def _grown(table: Tensor, rows: int) -> Tensor:
     """A new token starts as the mean of the old ones, so that the model's predictions barely change."""
     if len(table) >= rows:
@@ -119,7 +143,12 @@ def _grown(table: Tensor, rows: int) -> Tensor:
 
 def pretrained(config: ModelConfig) -> Weights:
     pieces = stored_pieces(config)
-    return lambda name: torch.cat(found) if len(found := pieces(name)) > 1 else found[0]
+
+    def read(name: str) -> Tensor:
+        found = pieces(name)
+        return torch.cat(found) if len(found) > 1 else found[0]  # one piece stays mapped from its file
+
+    return read
 
 
 def build(config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype) -> Decoder:

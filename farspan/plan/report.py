@@ -75,7 +75,7 @@ def _costs(config: Config, machine: Machine, rates: timing.Rates) -> dict[str, A
     rows, size = memory.step_rows(config, machine.devices), memory.value_bytes(config, machine.gpu)
     seconds = timing.step_seconds(config, machine, spent, rates)
     row_flops = compute.training_flops(config.model, (0, config.data.length), config.train.lora.rank > 0)
-    steps = config.train.steps
+    steps = None if config.train.epochs else config.train.steps  # epochs become steps once the data is prepared
     return {
         "device": "gpu" if machine.gpu else "cpu",
         "card": machine.card if machine.gpu else None,

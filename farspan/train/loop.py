@@ -13,7 +13,7 @@ from farspan.data.rows import Rows
 from farspan.errors import UserError
 from farspan.eval import periodic
 from farspan.eval.scoring import Scorer
-from farspan.model import weights
+from farspan.model import lora, weights
 from farspan.model.decoder import Decoder
 from farspan.model.load import load
 from farspan.parallel import ranks
@@ -112,13 +112,15 @@ def _enter_next_leg(run: Run) -> Leg:
 
 
 def _engine(config: Config, saved: Path | None) -> Engine:
+    model, seed = config.model, config.run.seed
+    frozen = weights.pretrained(model) if config.train.lora.rank else None
     if saved:
-        engine = Engine(config, None)
+        engine = Engine(config, None, frozen)
         checkpoint.restore(saved, engine)
         return engine
-    if config.model.pretrained:
-        return Engine(config, weights.pretrained(config.model))
-    return Engine(config, weights.fresh(config.model, config.run.seed))
+    if frozen:
+        return Engine(config, lora.fresh_adapters(model, config.train.lora, seed), frozen)
+    return Engine(config, weights.pretrained(model) if model.pretrained else weights.fresh(model, seed))
 
 
 def _teacher(config: Config) -> Decoder | None:

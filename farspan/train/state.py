@@ -11,6 +11,7 @@ from farspan.data.corpus import Corpus
 from farspan.data.rows import Place
 from farspan.data.tokenizer import Tokenizer
 from farspan.data.validation import HeldOut
+from farspan.model.identity import lasting_name
 from farspan.train.health import Health
 
 
@@ -58,13 +59,15 @@ class Facts:
         """Put its files into a checkpoint of `stage`, and give its part of the manifest."""
         self.tokenizer.save(draft)
         self.held_out.save(draft)
+        config = self.stages[stage]
         return {
-            "config": asdict(self.stages[stage]),
+            "config": asdict(config),
             "stages": [asdict(each) for each in self.stages[: stage + 1]],
             "tokenizer": self.tokenizer.digest,
             "corpora": self.corpora,
             "commits": self.commits,
             "pretrained": self.pretrained,
+            "base": lasting_name(str(config.model.pretrained)) if config.train.lora.rank else None,
             "replanned": self.replanned,
         }
 

@@ -127,3 +127,12 @@ def test_the_job_is_priced():
     assert result["device_hours"] == pytest.approx(8 * 20000 * result["step_seconds"] / 3600)
     assert 0.3 * 312e12 < result["flops_per_second"] < 0.65 * 312e12
     assert result["checkpoint_bytes"] == 12 * result["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warned"), [("", True), ("model.rope.factor=8", False), ("model.pattern=L", False)]
+)
+def test_rows_that_outrun_rope_are_warned_of(settings, warned):
+    scaled = "model.rope.scaling=yarn model.rope.factor=2 model.rope.original_length=64 data.length=512"
+    config = tiny_config(*scaled.split(), *settings.split())
+    assert any("outrun RoPE" in line for line in report.plan(config, 300, gpus(1))["warnings"]) == warned
