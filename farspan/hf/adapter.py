@@ -1,7 +1,6 @@
 """Writing a LoRA run as a folder that PEFT loads on the original model."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from farspan import store
+from farspan.config.lora import LoraConfig
 from farspan.config.model import ModelConfig
 from farspan.config.pretrained import is_checkpoint, locate
-from farspan.config.lora import LoraConfig
 from farspan.model import identity, lora
 from farspan.model.decoder import Decoder
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from farspan.config.reach import context_length
 from farspan.config.model import SECTIONS
+from farspan.config.reach import context_length
 from farspan.config.schema import Config
 from farspan.plan.compute import letters
 

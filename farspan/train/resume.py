@@ -72,7 +72,7 @@ class Resume:
         if name != recorded and (digest is None or digest != self.facts.pretrained):
             self.refuse([f"model.pretrained: {recorded} -> {name}, which holds another model"])
         if self.facts.pretrained not in (None, digest):
-            self.refuse([f"model.pretrained: {name} no longer holds the teacher that the run began with"])
+            self.refuse([f"model.pretrained: {name} no longer holds the model that the run began with"])
 
     def as_it_ran(self, number: int, today: Config) -> Config:
         """A finished stage. Only its paths are today's."""

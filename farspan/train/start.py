@@ -20,6 +20,8 @@ from farspan.data.vocabulary import embedding_rows
 from farspan.errors import UserError, require
 from farspan.eval import periodic
 from farspan.hf.choose import describe
+from farspan.config.model import ModelConfig
+from farspan.model import identity
 from farspan.parallel import ranks
 from farspan.train import format1, machine, preflight, retention, schedule
 from farspan.train.folder import taken
@@ -73,12 +75,14 @@ def opened(stages: list[Config], command: Sequence[str]) -> Iterator[Run]:
 
 
 def _begin(folder: Path, stages: list[Config], device: torch.device) -> Run:
+    _check_lora(stages[0])
     preflight.check(stages, device)
     corpora = prepare.tokenize(stages, None)
     _check_ranks_agree(corpora)
     corpora = prepare.hold_out(corpora, prepare.inherited(stages[0].data.validation_from))
     tokenizer = corpora[0].tokenizer
     stages = list(map(_with_steps, _sized(stages, tokenizer), corpora))
+    _check_lora(stages[0])  # again, now that the tokenizer may have grown the embedding
     fingerprints, pretrained = [fingerprint(corpus) for corpus in corpora], _digest(stages[0].model.pretrained)
     facts = Facts(stages, tokenizer, corpora[0].held_out, fingerprints, _commits(corpora), pretrained)
     return Run(folder, facts, dict(enumerate(corpora)))
@@ -150,10 +154,10 @@ def _corpora(resume: Resume, stages: list[Config], needed: range) -> dict[int, C
 
 
 def _check_pretrained(resume: Resume, stages: list[Config], first: int) -> str | None:
-    """Its digest. The model is looked at only if it has a new name, or a stage from `first` on learns from it."""
+    """Its digest. The model is looked at only if it has a new name, or a stage from `first` on uses its weights."""
     name = stages[0].model.pretrained
-    teaches = any(stage.train.distill for stage in stages[first:])
-    if not teaches and name == resume.facts.stages[-1].model.pretrained:
+    is_used = any(stage.train.distill or stage.train.lora.rank for stage in stages[first:])
+    if not is_used and name == resume.facts.stages[-1].model.pretrained:
         return resume.facts.pretrained
     digest = _digest(name)
     resume.check_pretrained(name, digest)
@@ -166,15 +170,22 @@ def _digest(model: str | None) -> str | None:
         return None
     layout = ranks.layout(1)
     with ranks.together():
-        folder = locate(model)
-        if is_checkpoint(folder):
-            manifest = store.read_manifest(folder)
-            own = [manifest["files"][path.name] for path in store.listed(folder, "model-*")]
-            own.append(cache.fingerprint(manifest["config"]["model"]))
-        else:
-            files = [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]
-            own = [store.checksum(path) for path in files[layout.rank :: layout.world]]
-    return cache.fingerprint(sorted({checksum for part in ranks.gather(own) for checksum in part}))
+        own = identity.checksums(locate(model), layout.rank, layout.world)
+    return identity.digest(checksum for part in ranks.gather(own) for checksum in part)
+
+
+def _check_lora(stage: Config) -> None:
+    """LoRA changes only matrices that have been trained, so any new weight would stay as it was made."""
+    model = stage.model
+    if not stage.train.lora.rank:
+        return
+    require(model.pretrained, "train.lora needs model.pretrained, whose weights it adapts")
+    original = ModelConfig.of(settings_of(str(model.pretrained)))
+    for key, value in model.shape.items():
+        require(
+            value == original.shape[key],
+            f"model.{key}={value} adds weights that train.lora would leave frozen; train every weight, or do without",
+        )
 
 
 def _with_steps(stage: Config, corpus: Corpus) -> Config:

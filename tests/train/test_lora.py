@@ -44,7 +44,9 @@ def test_a_checkpoint_holds_only_adapters_and_resumes_bit_for_bit(lora, settings
 
 def test_it_starts_as_the_base_and_both_exports_give_its_logits(lora, tmp_path):
     run = lora()
-    assert metrics(run)[0]["loss"] == pytest.approx(metrics(lora("train.lora={rank: 5}", name="b"))[0]["loss"], abs=1e-5)
+    assert metrics(run)[0]["loss"] == pytest.approx(
+        metrics(lora("train.lora={rank: 5}", name="b"))[0]["loss"], abs=1e-5
+    )
     ours = farspan.load(run).logits(TOKENS)
     assert (ours - their_logits(tmp_path / "base", TOKENS)).abs().max() > 0.1
 
