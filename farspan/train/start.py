@@ -10,9 +10,10 @@ import torch
 
 from farspan import console, store
 from farspan.config import saved
-from farspan.config.pretrained import is_checkpoint, locate, settings_of
+from farspan.config.model import ModelConfig
+from farspan.config.pretrained import locate, settings_of
 from farspan.config.schema import Config
-from farspan.data import cache, listing, prepare
+from farspan.data import listing, prepare
 from farspan.data.corpus import Corpus
 from farspan.data.rows import Rows
 from farspan.data.tokenizer import Tokenizer
@@ -20,7 +21,6 @@ from farspan.data.vocabulary import embedding_rows
 from farspan.errors import UserError, require
 from farspan.eval import periodic
 from farspan.hf.choose import describe
-from farspan.config.model import ModelConfig
 from farspan.model import identity
 from farspan.parallel import ranks
 from farspan.train import format1, machine, preflight, retention, schedule

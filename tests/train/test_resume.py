@@ -124,7 +124,7 @@ def test_a_pretrained_model_is_known_by_its_content(train, unbroken, tmp_path):
     moved = teacher.rename(tmp_path / "moved")
     train(f"model.pretrained={moved}", *settings, stop_after=1)
     shutil.rmtree(store.checkpoints(moved)[0])
-    with pytest.raises(UserError, match="no longer holds the teacher"):
+    with pytest.raises(UserError, match="no longer holds the model"):
         train(f"model.pretrained={moved}", *settings)
     with pytest.raises(UserError, match="holds another model"):
         train(f"model.pretrained={store.checkpoints(unbroken)[1]}", "train.steps=4")
