@@ -3,6 +3,7 @@
 deepspeed --num_gpus 2 tests/helpers/random_run.py JOB FOLDER SEED
 """
 
+import gc
 import json
 import random
 import sys
@@ -120,4 +121,5 @@ def check_random_run(job, folder, seed):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or closing each engine walks over all of torch's objects
     check_random_run(Path(sys.argv[-3]), Path(sys.argv[-2]), int(sys.argv[-1]))
