@@ -10,8 +10,7 @@ import torch
 
 from farspan import console, store
 from farspan.config import saved
-from farspan.config.model import ModelConfig
-from farspan.config.pretrained import locate, settings_of
+from farspan.config.pretrained import settings_of
 from farspan.config.schema import Config
 from farspan.data import listing, prepare
 from farspan.data.corpus import Corpus
@@ -21,11 +20,11 @@ from farspan.data.vocabulary import embedding_rows
 from farspan.errors import UserError, require
 from farspan.eval import periodic
 from farspan.hf.choose import describe
-from farspan.model import identity
 from farspan.parallel import ranks
 from farspan.train import format1, machine, preflight, retention, schedule
 from farspan.train.folder import taken
 from farspan.train.history import History
+from farspan.train.pretrained import check_lora, digest_of
 from farspan.train.resume import Resume
 from farspan.train.state import Facts, Progress, fingerprint
 
@@ -75,62 +74,72 @@ def opened(stages: list[Config], command: Sequence[str]) -> Iterator[Run]:
 
 
 def _begin(folder: Path, stages: list[Config], device: torch.device) -> Run:
-    _check_lora(stages[0])
+    check_lora(stages[0])
     preflight.check(stages, device)
     corpora = prepare.tokenize(stages, None)
     _check_ranks_agree(corpora)
     corpora = prepare.hold_out(corpora, prepare.inherited(stages[0].data.validation_from))
     tokenizer = corpora[0].tokenizer
     stages = list(map(_with_steps, _sized(stages, tokenizer), corpora))
-    _check_lora(stages[0])  # again, now that the tokenizer may have grown the embedding
-    fingerprints, pretrained = [fingerprint(corpus) for corpus in corpora], _digest(stages[0].model.pretrained)
+    check_lora(stages[0])  # again, now that the tokenizer may have grown the embedding
+    fingerprints = [fingerprint(corpus) for corpus in corpora]
+    pretrained = digest_of(stages[0].model.pretrained)
     facts = Facts(stages, tokenizer, corpora[0].held_out, fingerprints, _commits(corpora), pretrained)
     return Run(folder, facts, dict(enumerate(corpora)))
 
 
 def _resume(folder: Path, stages: list[Config], newest: Path, command: Sequence[str], device: torch.device) -> Run:
-    manifest = store.read_manifest(newest)
-    current = manifest["progress"]["stage"]
-    require(current < len(stages), f"{folder} has reached stage {current + 1}, which this config lacks")
-    if "stages" in manifest:
-        progress, facts = Progress.read(manifest), Facts.read(newest, manifest)
-        stages = _sized(stages, facts.tokenizer)
-    else:
-        stages = _sized(stages, Tokenizer.load(newest))
-        progress, facts = format1.migrate(newest, manifest, stages)
-    resume = Resume(folder, progress, facts, command)
-    stages = [resume.with_own_validation(stage) for stage in stages]
+    progress, facts = _read(newest, stages)
+    resume, current = Resume(folder, progress, facts, command), progress.stage
+    stages = [resume.with_own_validation(stage) for stage in _sized(stages, facts.tokenizer)]
     resume.check_settings(stages)
 
     # A finished stage needs neither its files nor its teacher, unless its last step has still to be evaluated.
-    finished = resume.is_finished(current, stages[current])
-    with ranks.together():
-        unlogged = console.FIRST_RANK and History(folder).last_step() < progress.step
-    unlogged = ranks.gather(unlogged)[0]
-    evaluates = unlogged and stages[current].eval.every
-    needed = range(current + 1 if finished and not evaluates else current, len(stages))
-    preflight.check([stages[number] for number in needed], device)
-    pretrained = _check_pretrained(resume, stages, current + 1 if finished else current)
-    corpora = _corpora(resume, stages, needed)
+    first_unfinished = current + 1 if resume.is_finished(current, stages[current]) else current
+    is_logged = _is_logged(folder, progress.step)
+    first_needed = current if not is_logged and stages[current].eval.every else first_unfinished
+    preflight.check(stages[first_needed:], device)
+    pretrained = _check_pretrained(resume, stages, first_unfinished)
+    corpora = _corpora(resume, stages, range(first_needed, len(stages)))
 
-    settled = [resume.as_it_ran(number, stage) for number, stage in enumerate(stages[: current + 1])]
-    if not finished:
-        settled[current] = resume.continued(stages[current], Rows(corpora[current], stages[current]).epoch)
-    for number in range(current + 1, len(stages)):
-        settled.append(_with_steps(stages[number], corpora[number]))
-
-    fingerprints = facts.corpora[: current + 1] + [fingerprint(corpora[n]) for n in range(current + 1, len(stages))]
+    settled, fingerprints = [], facts.corpora[: current + 1]
+    for number, stage in enumerate(stages):
+        if number < first_unfinished:
+            settled.append(resume.as_it_ran(number, stage))
+        elif number == current:
+            settled.append(resume.continued(stage, Rows(corpora[number], stage).epoch))
+        else:
+            settled.append(_with_steps(stage, corpora[number]))
+            fingerprints.append(fingerprint(corpora[number]))
     facts = replace(
         facts,
         stages=settled,
-        held_out=corpora[needed[0]].held_out if needed else facts.held_out,
+        held_out=corpora[first_needed].held_out if corpora else facts.held_out,
         corpora=fingerprints,
         commits=_commits(list(corpora.values())) | facts.commits,
         pretrained=pretrained,
         replanned=facts.replanned or _digests(fingerprints) != _digests(facts.corpora),
     )
-    last = replace(settled[current], parallel=stages[current].parallel, eval=stages[current].eval)
-    return Run(folder, facts, corpora, progress, newest, resume.changes(settled[current]), last if unlogged else None)
+
+    run = Run(folder, facts, corpora, progress, newest, resume.changes(settled[current]))
+    if not is_logged:
+        run.unlogged = replace(settled[current], parallel=stages[current].parallel, eval=stages[current].eval)
+    return run
+
+
+def _read(checkpoint: Path, stages: list[Config]) -> tuple[Progress, Facts]:
+    manifest = store.read_manifest(checkpoint)
+    reached = manifest["progress"]["stage"] + 1
+    require(reached <= len(stages), f"{checkpoint} has reached stage {reached}, which this config lacks")
+    if manifest["format"] == 1:
+        return format1.migrate(checkpoint, manifest, _sized(stages, Tokenizer.load(checkpoint)))
+    return Progress.read(manifest), Facts.read(checkpoint, manifest)
+
+
+def _is_logged(folder: Path, step: int) -> bool:
+    with ranks.together():
+        is_logged = console.FIRST_RANK and History(folder).last_step() >= step
+    return ranks.gather(is_logged)[0]
 
 
 def _corpora(resume: Resume, stages: list[Config], needed: range) -> dict[int, Corpus]:
@@ -159,33 +168,9 @@ def _check_pretrained(resume: Resume, stages: list[Config], first: int) -> str |
     is_used = any(stage.train.distill or stage.train.lora.rank for stage in stages[first:])
     if not is_used and name == resume.facts.stages[-1].model.pretrained:
         return resume.facts.pretrained
-    digest = _digest(name)
+    digest = digest_of(name)
     resume.check_pretrained(name, digest)
     return digest
-
-
-def _digest(model: str | None) -> str | None:
-    """Of a model's weights and settings, wherever it lies. Every rank must call it, and reads a share."""
-    if not model:
-        return None
-    layout = ranks.layout(1)
-    with ranks.together():
-        own = identity.checksums(locate(model), layout.rank, layout.world)
-    return identity.digest(checksum for part in ranks.gather(own) for checksum in part)
-
-
-def _check_lora(stage: Config) -> None:
-    """LoRA changes only matrices that have been trained, so any new weight would stay as it was made."""
-    model = stage.model
-    if not stage.train.lora.rank:
-        return
-    require(model.pretrained, "train.lora needs model.pretrained, whose weights it adapts")
-    original = ModelConfig.of(settings_of(str(model.pretrained)))
-    for key, value in model.shape.items():
-        require(
-            value == original.shape[key],
-            f"model.{key}={value} adds weights that train.lora would leave frozen; train every weight, or do without",
-        )
 
 
 def _with_steps(stage: Config, corpus: Corpus) -> Config:
