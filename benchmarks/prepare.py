@@ -1,9 +1,11 @@
 """Wall time and peak memory of `farspan prepare`, beside the usual `datasets.map` script and the bare tokenizer.
 
-Every figure is of a whole process, imports included, on all cores, with an empty cache.
+Every figure is of a whole process, imports included, on all cores, with an empty cache. Five kinds of text are
+also prepared at two sizes, to show how time and memory grow.
 """
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -14,6 +16,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,6 +26,7 @@ from farspan.data.read import documents
 from farspan.data.tokenizer import Tokenizer
 
 LENGTH = 16384
+KINDS, SCALING_SIZES = ["English", "Chinese", "code", "DNA", "chats"], (4 * 10**6, 4 * 10**7)
 
 # Both peers take the text, the tokenizer's folder, a scratch folder and the row length.
 DATASETS_MAP = """
@@ -94,8 +98,50 @@ def measure(command: list[str]) -> tuple[float, int]:
     return time.perf_counter() - start, peak
 
 
+def chinese(size: int) -> str:
+    """Lines of characters that follow Zipf's law, with no spaces."""
+    rng, ranks = np.random.default_rng(0), np.arange(3000)
+    codes = 0x4E00 + rng.choice(ranks, size // 3, p=1 / (ranks + 1) / (1 / (ranks + 1)).sum())
+    codes[11::12], codes[46::48], codes[47::48] = ord("，"), ord("。"), ord("\n")
+    return codes.astype("<u4").tobytes().decode("utf-32-le")
+
+
+def write_kind(kind: str, texts: list[str], size: int, folder: Path) -> dict:
+    """About `size` bytes of one kind of text, and the `data` settings that read it. Chinese and DNA are one file."""
+    file = folder / ("a.txt" if kind in ("Chinese", "DNA") else "a.jsonl")
+    if kind == "Chinese":
+        file.write_text(chinese(size), encoding="utf-8")
+    elif kind == "DNA":
+        file.write_bytes(np.random.default_rng(0).choice(np.frombuffer(b"ACGT", np.uint8), size).tobytes())
+    else:
+        write_corpus(list(documents("stdlib:")) if kind == "code" else texts, size, file)
+    return {"path": str(file)}
+
+
+def scaling(kind: str, texts: list[str], sizes: tuple[int, int]) -> list[dict]:
+    """CPU time and memory at two sizes, with the default tokenizer, whose training is included."""
+    results = []
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as temporary:
+            data = write_kind(kind, texts, size, Path(temporary)) | {"cache": f"{temporary}/cache"}
+            config = Path(temporary, "a.yaml")
+            config.write_text(json.dumps({"data": data}))
+            before = os.times()
+            _, peak = measure([sys.executable, "-m", "farspan", "prepare", str(config)])
+            after = os.times()
+        seconds = after.children_user + after.children_system - before.children_user - before.children_system
+        case = f"{kind}, {size / 1e6:g} MB"
+        results += [row(case, "CPU s", seconds), row(case, "MiB", peak / 2**20)]
+    return results
+
+
 def run(quick: bool, text: str) -> list[dict]:
     texts = list(documents(text))
+    sizes = (10**5, 10**6) if quick else SCALING_SIZES
+    return beside_peers(quick, texts) + [each for kind in KINDS for each in scaling(kind, texts, sizes)]
+
+
+def beside_peers(quick: bool, texts: list[str]) -> list[dict]:
     unrepeated = min(sum(len(each.encode()) for each in texts), 20 * 10**6)
     results = []
     with tempfile.TemporaryDirectory() as temporary:

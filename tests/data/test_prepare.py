@@ -335,3 +335,15 @@ def test_a_new_tokenizer_learns_from_short_words_and_few_long_ones(alphabet, mon
     assert prepare(configure(write([text, text[::-1]]), vocab_size=300, length=16384)).tokens < 300_000
     assert max(len(piece.encode()) for piece in samples[-1]) <= learn.LONGEST_WORD
     assert 49_000 < len("".join(samples[-1]).encode()) < 51_000
+
+
+@pytest.mark.parametrize("budget", [300, 700, 5000])
+def test_callers_that_work_ahead_of_each_other_end_at_the_same_document(budget, monkeypatch):
+    monkeypatch.setattr(parts, "PART", 1)
+    monkeypatch.setattr(job, "_cores", lambda: 1)
+    monkeypatch.setattr(job, "MOST_TOKENS_PER_BYTE", 0.1)  # so that they go too far
+    path = [{"path": write_files(), "max_tokens": budget}]
+    with ThreadPoolExecutor(3) as pool:
+        shards = list(pool.map(shard_of, [path] * 3))
+    assert {shard.digest for shard in shards} == {shard_of(path, cache="alone").digest}
+    assert not list(Path().glob("runs/prepared/.parts-*"))
