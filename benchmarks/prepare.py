@@ -118,10 +118,10 @@ def write_kind(kind: str, texts: list[str], size: int, folder: Path) -> dict:
     return {"path": str(file)}
 
 
-def scaling(kind: str, texts: list[str], sizes: tuple[int, int]) -> list[dict]:
+def scaling(kind: str, texts: list[str]) -> list[dict]:
     """CPU time and memory at two sizes, with the default tokenizer, whose training is included."""
     results = []
-    for size in sizes:
+    for size in SCALING_SIZES:
         with tempfile.TemporaryDirectory() as temporary:
             data = write_kind(kind, texts, size, Path(temporary)) | {"cache": f"{temporary}/cache"}
             config = Path(temporary, "a.yaml")
@@ -135,14 +135,7 @@ def scaling(kind: str, texts: list[str], sizes: tuple[int, int]) -> list[dict]:
     return results
 
 
-def run(quick: bool, text: str) -> list[dict]:
-    texts = list(documents(text))
-    sizes = (10**5, 10**6) if quick else SCALING_SIZES
-    return beside_peers(quick, texts) + [each for kind in KINDS for each in scaling(kind, texts, sizes)]
-
-
-def beside_peers(quick: bool, texts: list[str]) -> list[dict]:
-    unrepeated = min(sum(len(each.encode()) for each in texts), 20 * 10**6)
+def beside_peers(texts: list[str], sizes: list[int]) -> list[dict]:
     results = []
     with tempfile.TemporaryDirectory() as temporary:
         corpus, folder, scratch, config = (Path(temporary, name) for name in ("a.jsonl", "bpe", "scratch", "a.yaml"))
@@ -155,7 +148,7 @@ def beside_peers(quick: bool, texts: list[str]) -> list[dict]:
             "datasets.map": ["-c", DATASETS_MAP, *arguments],
             "bare tokenizer": ["-c", BARE_TOKENIZER, *arguments],
         }
-        for size in [unrepeated] if quick else [unrepeated, 10**8, 10**9]:
+        for size in sizes:
             write_corpus(texts, size, corpus)
             if peers := size <= 10**8:
                 copy_to_parquet(corpus)
@@ -168,3 +161,12 @@ def beside_peers(quick: bool, texts: list[str]) -> list[dict]:
                 results.append(row(case, "s", seconds, peer_seconds, name))
                 results.append(row(case, "MiB", peak / 2**20, peer_peak and peer_peak / 2**20, name))
     return results
+
+
+def run(quick: bool, text: str) -> list[dict]:
+    texts = list(documents(text))
+    unrepeated = min(sum(len(each.encode()) for each in texts), 20 * 10**6)
+    if quick:
+        return beside_peers(texts, [unrepeated])
+    results = beside_peers(texts, [unrepeated, 10**8, 10**9])
+    return results + [each for kind in KINDS for each in scaling(kind, texts)]
