@@ -1,8 +1,8 @@
 # ProLong's first stage (Gao et al., arXiv 2410.02660) for Llama 3.1 8B: 20B tokens in rows of 64K, of which 30% are
 # whole repositories, 30% books, and the rest textbooks and short text. Planned only: it has not been run, and these sets
 # have not been read with it. The shares are ProLong's; the sets stand in for its own, which come tokenized.
-#   farspan prepare prolong model.pretrained=meta-llama/Llama-3.1-8B    # on as many nodes as you like
-#   deepspeed --num_gpus 8 train.py prolong model.pretrained=meta-llama/Llama-3.1-8B
+#   farspan prepare prolong    # on as many nodes as you like
+#   deepspeed --num_gpus 8 train.py prolong
 base: llama-8b-128k
 model: {pattern: F, sink_tokens: 0}  # as in ProLong, every layer is full
 data:

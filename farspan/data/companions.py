@@ -66,7 +66,8 @@ class Companions:
         added = [token for token in stops if token not in self.stops]
         if not added:
             return self
-        return replace(self, generation=self.generation | {"eos_token_id": self.stops + added})
+        every = self.stops + added
+        return replace(self, generation=self.generation | {"eos_token_id": every if len(every) > 1 else every[0]})
 
     def completed(self, model: "Companions") -> Self:
         """For a tokenizer that takes the place of a model's own: whatever it does not bring stays the model's."""
