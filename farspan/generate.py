@@ -149,11 +149,12 @@ class Continuation:
                 self.cache.adopt(index, cache, cast(Block, block).attention.spec(device, model.dtype))
 
     @torch.inference_mode()
-    @sdpa_without_cudnn()
     def step(self, tokens: Tensor) -> Tensor:
         """The logits [B, vocabulary] after `tokens` [B]. The first call takes `last`, the prompts' last tokens."""
         assert self.left > 0, "the cache has room for max_tokens steps"
-        logits = self.model(Batch(tokens, tokens, self.cache.positions, self.extents, self.bounds), self.cache, linear)
+        batch = Batch(tokens, tokens, self.cache.positions, self.extents, self.bounds)
+        with sdpa_without_cudnn():
+            logits = self.model(batch, self.cache, linear)
         self.cache.advance()
         self.left -= 1
         return logits

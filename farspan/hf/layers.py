@@ -47,7 +47,7 @@ def in_effect(rope: RopeConfig) -> Tree:
 def read_rope(parameters: Tree, max_positions: int) -> RopeConfig:
     given = {key: value for key, value in parameters.items() if value is not None and key != "type"}
     kind = given.pop("rope_type")
-    scaling = "none" if kind == "default" else kind
+    scaling: Any = "none" if kind == "default" else kind
     supported(scaling in ROPE_KEYS, "rope_type", kind, "default, linear, dynamic, yarn or llama3")
 
     stated = given.pop(ORIGINAL, None)
@@ -68,7 +68,8 @@ def write_rope(rope: RopeConfig) -> Tree:
     >>> write_rope(RopeConfig(scaling="linear", factor=2.0))
     {'rope_type': 'linear', 'rope_theta': 10000.0, 'factor': 2.0}
     """
-    parameters = {"rope_type": "default" if rope.scaling == "none" else rope.scaling, "rope_theta": rope.theta}
+    kind = "default" if rope.scaling == "none" else rope.scaling
+    parameters: Tree = {"rope_type": kind, "rope_theta": rope.theta}
     parameters |= {key: getattr(rope, key) for key in ROPE_KEYS[rope.scaling] if getattr(rope, key) is not None}
     if rope.scaling in ("yarn", "llama3"):
         parameters[ORIGINAL] = rope.original_length

@@ -46,7 +46,7 @@ def from_config(config: Tree) -> Tree:
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     config = config | {"head_dim": head_dim}
 
-    settings = {ours: config[theirs] for ours, theirs in NAMES.items()} | {"family": family.model_type}
+    settings: Tree = {ours: config[theirs] for ours, theirs in NAMES.items()} | {"family": family.model_type}
     if family.attention_bias:
         settings["qkv_bias"] = settings["out_bias"] = config["attention_bias"]
     settings |= family.switches | family.read(config)
