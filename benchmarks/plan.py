@@ -43,6 +43,8 @@ def last_json(command: list[str]) -> dict:
 def compare(name: str, ranks: int, words: list[str]) -> list[dict]:
     plan = [sys.executable, "-m", "farspan", "plan", *words, f"--devices={ranks}", "--device=cpu", "--json"]
     planned = last_json(plan)
+    # Preparing comes first, in a process of its own, since the plan is of training.
+    last_json([sys.executable, "-m", "farspan", "prepare", *words, "--json"])
     measured = last_json(launched(ranks, "farspan.train", *words, "wandb.mode=offline", "--json"))
     seconds = planned["tokens"] / STEPS / measured["tokens_per_second"]
     return [

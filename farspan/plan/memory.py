@@ -12,7 +12,7 @@ ADVICE = (
     "Set train.recompute=true, train.chunk=4096 or train.micro_rows=1; with several devices, raise parallel.sp or "
     "parallel.zero; or lower data.length. `farspan plan CONFIG --devices N --memory GIB` says what fits"
 )
-CPU_RUNTIME = 720 * 2**20  # Python with torch, DeepSpeed and wandb, and oneDNN's compiled kernels
+CPU_RUNTIME = 650 * 2**20  # Python with torch, DeepSpeed and wandb, and oneDNN's compiled kernels
 GPU_RUNTIME = 2 * 2**30  # the CUDA context, NCCL and the libraries' workspaces
 HOST_RUNTIME = 4 * 2**30  # of a GPU's rank: the CUDA libraries, the compiler, and a checkpoint on its way to disk
 SLACK = 1.15  # what an allocator holds for each byte of short-lived tensors
@@ -63,9 +63,11 @@ def peak(config: Config, machine: Machine, budget: Budget) -> dict[str, int]:
         "keys": _keys_on_device(config, machine, budget, size),
         "rows": ROW_BYTES * tokens if machine.gpu else _row_bytes(config, machine),
     }
-    # The update's own temporaries come when those of the passes have gone, if the allocator can reuse them.
-    freed = loss * loss_is_freed + activations * machine.gpu
-    parts["buffers"] += max(_update_bytes(config, machine, size) - freed, 0)
+    # ZeRO's buckets come once the logits have gone, and the update once the activations have gone too.
+    freed = loss if loss_is_freed else 0
+    buckets = _bucket_bytes(config, size) - freed
+    update = _update_bytes(config, machine) - freed - (activations if machine.gpu else 0)
+    parts["buffers"] = max(buckets, update, 0)
     return {name: int(part) for name, part in parts.items()}
 
 
@@ -107,7 +109,7 @@ def _model_state(config: Config, machine: Machine, size: int) -> dict[str, float
         weights += size * count
     fresh_gradients = size * min(gathered, trained)  # those that the backward pass has made and ZeRO has not yet taken
     if zero == 1:
-        gradients: float = 4 * trained + fresh_gradients
+        gradients: float = 4 * trained + (fresh_gradients if size == 2 else 0)  # in fp32 they are the sum itself
     elif zero == 3 and offloaded:
         gradients = fresh_gradients
     else:
@@ -116,11 +118,19 @@ def _model_state(config: Config, machine: Machine, size: int) -> dict[str, float
         "weights": weights,
         "gradients": gradients,
         "optimizer": 0 if offloaded else 12 * own,  # fp32 weights and two moments
-        "buffers": 2 * 4 * sizes.bucket(trained),  # one bucket fills while the other travels
     }
 
 
-def _update_bytes(config: Config, machine: Machine, size: int) -> float:
+def _bucket_bytes(config: Config, size: int) -> float:
+    """One bucket of gradients fills while another travels. ZeRO-3 also copies the one that it sends."""
+    parallel = config.parallel
+    if parallel.zero == 1 and size == 2 and not parallel.offload:  # DeepSpeed reduces the fp32 sum where it lies
+        return 0
+    buckets = 3 if parallel.zero == 3 else 2
+    return buckets * 4 * sizes.bucket(compute.trained_parameters(config))
+
+
+def _update_bytes(config: Config, machine: Machine) -> float:
     """ZeRO puts this rank's gradients side by side, and takes their norm from an fp64 copy of one at a time."""
     if config.parallel.offload and machine.gpu:
         return 0
@@ -140,7 +150,7 @@ def _loss_bytes(config: Config, tokens: int, size: int, gpu: bool) -> tuple[floa
     if not freed:
         total *= 4
     if not config.train.lora.rank:
-        total += compute.embedding(config.model) * (4 + size)  # the head's gradient, summed in fp32
+        total += 4 * compute.embedding(config.model)  # the head's gradient, summed in fp32
     return total, freed
 
 
