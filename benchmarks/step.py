@@ -75,7 +75,7 @@ def token_file(text: str) -> str:
 def farspan_step(config: Any, documents: list[Any], ulysses: bool) -> Any:
 
     from farspan.batch import Batch
-    from farspan.model import weights
+    from farspan.model import lora, weights
     from farspan.train.engine import Engine
     from farspan.train.step import accumulate, fetch
 
@@ -83,7 +83,9 @@ def farspan_step(config: Any, documents: list[Any], ulysses: bool) -> Any:
         from benchmarks.ulysses import Ulysses
 
         mock.patch("farspan.train.step.row_attention", Ulysses).start()
-    engine = Engine(config, weights.fresh(config.model, 0))
+    fresh = weights.fresh(config.model, 0)
+    trained = lora.fresh_adapters(config.model, config.train.lora, 0) if config.train.lora.rank else fresh
+    engine = Engine(config, trained, fresh)
 
     def step() -> tuple[float, int]:
         work = fetch(engine, lambda _: Batch.pack(documents), range(config.train.rows))
@@ -195,12 +197,15 @@ def main() -> None:
             loss, sent = step()
             times.append(time.perf_counter() - start)
     seconds, peak = min(times[options.warmup :]), machine.peak_memory(device)
-    flops = config.train.rows * training_flops(config.model, (0, *sorted(map(int, cuts)), length))
+    flops = config.train.rows * training_flops(
+        config.model, (0, *sorted(map(int, cuts)), length), config.train.lora.rank > 0
+    )
     if os.environ.get("RANK", "0") == "0":
         rate = machine.peak_flops(device, dtype_of(config.train.precision, device))
         result = {
             "seconds": seconds,
             "tokens_per_second": config.train.rows * length / seconds,
+            "flops_per_second": flops / seconds,
             "mfu": flops / seconds / rate / int(os.environ.get("WORLD_SIZE", 1)),
             "peak_memory_bytes": peak,
             "activation_bytes": sum(saved.values()),

@@ -6,6 +6,6 @@ model:
   window: 4096
   rope: {factor: 128}  # its own scaling, carried from 8,192 tokens to the whole row
 data: {length: 1048576}
-train: {steps: 100, lr: 1.0e-4, precision: bf16, lora: {rank: 32}, chunk: 8192, save_every: 5}
+train: {steps: 100, lr: 1.0e-4, precision: bf16, lora: {rank: 32}, recompute: true, chunk: 32768, save_every: 5}
 parallel: {offload_keys: host}
 eval: {every: 25, rows: 1}

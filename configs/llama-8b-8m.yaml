@@ -4,6 +4,6 @@
 base: llama-8b-1m
 model: {rope: {factor: 1024}}
 data: {length: 8388608}
-train: {steps: 20, lr: 1.0e-5, lora: {rank: 0}, chunk: 32768, save_every: 1}
+train: {steps: 20, lr: 1.0e-5, lora: {rank: 0}, recompute: false, save_every: 1}
 parallel: {sp: 8, zero: 2}
 eval: {every: 10}
