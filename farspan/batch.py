@@ -71,6 +71,10 @@ class Batch:
         """The same row with only the targets at `where`, a mask over the tokens that predict them."""
         return replace(self, targets=self.targets.where(where, NO_TARGET))
 
+    def predicting(self, wanted: np.ndarray) -> Self:
+        """The same row with only the `wanted` tokens as targets. The mask may end where the padding starts."""
+        return self.scored(torch.from_numpy(np.pad(wanted[1:], (0, len(self) + 1 - len(wanted)))))
+
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
             return self

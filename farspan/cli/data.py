@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from farspan import console
-from farspan.cli import shared
+from farspan.cli import rows, shared
 
 COUNTS = {"documents": "\ndocuments", "tokens": "\ntokens", "median_length": "median\nlength", "longest": "\nlongest"}
 LEFT_OUT = {
@@ -13,26 +13,33 @@ LEFT_OUT = {
     "short": "documents under min_length",
     "binary": "binary files",
     "ignored": "ignored files",
+    "unfit": "unfit conversations",
+    "too_long": "conversations longer than a row",
 }
 
 
 @click.command()
 @shared.config_argument
 @shared.overrides_argument
+@click.option("--show", type=click.IntRange(1), metavar="N", help="Print the first N rows, with their targets marked.")
 @shared.json_option
-def prepare(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
+def prepare(config: str, overrides: tuple[str, ...], show: int | None, as_json: bool) -> None:
     """Tokenize and pack the data of CONFIG."""
     from farspan.config.load import load_stages
     from farspan.data.prepare import prepare_stages
     from farspan.data.report import report
 
     stages = load_stages(config, overrides)
-    reports = [report(corpus, stage) for corpus, stage in zip(prepare_stages(stages), stages, strict=True)]
+    reports = []
+    for corpus, stage in zip(prepare_stages(stages), stages, strict=True):
+        shown = {"shown": rows.first_rows(corpus, stage, show)} if show else {}
+        reports.append(report(corpus, stage) | shown)
     if as_json:
         shared.print_json(reports[0] | ({"stages": reports} if len(reports) > 1 else {}))
         return
     for number, each in enumerate(reports, 1):
         _show(each, f"Stage {number}" if len(reports) > 1 else None)
+        rows.show(each.get("shown", []))
 
 
 def _show(report: dict[str, Any], title: str | None) -> None:
@@ -46,6 +53,7 @@ def _show(report: dict[str, Any], title: str | None) -> None:
         "documents": f"{report['documents']:,}",
         "empty documents skipped": f"{report['skipped']:,}",
         "tokens": f"{report['tokens']:,}",
+        "targets, in the training rows": share(report["targets"]),
         "vocabulary": f"{report['vocabulary']:,}",
         f"training rows of {report['length']:,}": f"{report['rows']:,}",
         "validation rows": f"{report['validation_rows']:,}",
@@ -61,12 +69,12 @@ def _show(report: dict[str, Any], title: str | None) -> None:
 
 
 def _show_sources(sources: list[dict[str, Any]]) -> None:
-    rows = []
+    lines = []
     for source in sources:
         counts = [f"{source[key]:,}" if key in source else "" for key in COUNTS]
         passes = f"{source['passes']:,.2f}" if "passes" in source else ""
-        rows.append([source["name"], *counts, f"{source['share']:.1%}", passes])
-    console.table(["\nsource", *COUNTS.values(), "share\nof rows", "\npasses"], rows)
+        lines.append([source["name"], *counts, f"{source['share']:.1%}", passes])
+    console.table(["\nsource", *COUNTS.values(), "share\nof rows", "\npasses"], lines)
     for source in sources:
         notes = [f"{count:,} {LEFT_OUT[kind]}" for kind, count in source.get("left_out", {}).items() if count]
         if notes:

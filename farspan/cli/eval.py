@@ -81,6 +81,7 @@ def perplexity(
 @click.option("--seed", default=0, show_default=True, type=click.IntRange(0), help="Of the prompts.")
 @click.option("--haystack", metavar="PATH", help="Text to hide needles in.  [default: Python's language reference]")
 @click.option("--generate", "generating", is_flag=True, help="Score greedy answers, not teacher-forced ones.")
+@click.option("--chat", is_flag=True, help="Ask through the model's chat template, and score its greedy answers.")
 @click.option("--threshold", type=float, help=f"Exit with {BELOW_THRESHOLD} if any cell's accuracy is below this.")
 @out_option
 @shared.json_option
@@ -98,7 +99,9 @@ def retrieval(
     from farspan.eval import compare, results
     from farspan.eval.tasks import TASKS, Suite
 
-    names = TASKS if tasks == ("all",) else [task.replace("-", "_") for task in tasks]
+    names = [task.replace("-", "_") for task in tasks]
+    if tasks == ("all",):
+        names = [task for task in TASKS if task != "copy" or not grid["chat"]]
     suite = Suite(tuple(names), **grid)
     threshold = threshold or 0
     require(0 <= threshold <= 1, f"--threshold {threshold} must be from 0 to 1")

@@ -46,12 +46,16 @@ class Text:
         return new
 
 
-def _prompts(texts: tuple[str, ...], files: tuple[str, ...]) -> list[str]:
-    require(texts or files, "there is nothing to continue; give --prompt TEXT or --prompt-file FILE")
+def _typed(text: str) -> str:
     try:  # in an ASCII locale, other scripts arrive as escaped bytes
-        prompts = [text.encode(errors="surrogateescape").decode() for text in texts]
+        return text.encode(errors="surrogateescape").decode()
     except UnicodeError:
         raise UserError("a --prompt is not UTF-8 text; set the terminal to UTF-8") from None
+
+
+def _prompts(texts: tuple[str, ...], files: tuple[str, ...]) -> list[str]:
+    require(texts or files, "there is nothing to continue; give --prompt TEXT or --prompt-file FILE")
+    prompts = list(map(_typed, texts))
     for name in files:
         try:
             with click.open_file(name, "rb") as file:
@@ -61,11 +65,32 @@ def _prompts(texts: tuple[str, ...], files: tuple[str, ...]) -> list[str]:
     return prompts
 
 
+def _chat(
+    tokenizer: "Tokenizer", texts: list[str], system: str | None, no_think: bool
+) -> tuple[list[list[int]], list[int]]:
+    """Each text as the user's message, and the tokens that end an answer."""
+    from farspan.data.chat.messages import Unfit
+    from farspan.data.chat.render import Renderer
+
+    renderer, options = Renderer(tokenizer), {"enable_thinking": False} if no_think else {}
+    obeyed = "enable_thinking" in renderer.template.sources["default"]
+    require(obeyed or not no_think, "--no-think has no effect, as this chat template has no such switch; leave it out")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    try:
+        prompts = [renderer.prompt([*opening, {"role": "user", "content": text}], **options) for text in texts]
+    except Unfit as error:
+        raise UserError(f"the conversation {error}") from None
+    return prompts, renderer.stops
+
+
 @click.command()
 @click.argument("model")
 @shared.overrides_argument
 @click.option("--prompt", "texts", multiple=True, help="Text to continue. Repeat it for a batch.")
 @click.option("--prompt-file", "files", multiple=True, metavar="FILE", help="The same from a file, or - for stdin.")
+@click.option("--chat", is_flag=True, help="Give each prompt as the user's message, through the model's chat template.")
+@click.option("--system", help="With --chat, a system message.")
+@click.option("--no-think", is_flag=True, help="With --chat, ask a reasoning model such as Qwen3 to answer at once.")
 @click.option("--max-tokens", default=128, show_default=True, type=click.IntRange(1), help="New tokens per prompt.")
 @click.option("--temperature", type=float, help="0 is greedy.")
 @click.option("--top-k", type=click.IntRange(0), help="Sample from this many of the likeliest tokens; 0 for all.")
@@ -80,6 +105,9 @@ def generate(
     overrides: tuple[str, ...],
     texts: tuple[str, ...],
     files: tuple[str, ...],
+    chat: bool,
+    system: str | None,
+    no_think: bool,
     max_tokens: int,
     ignore_eos: bool,
     as_json: bool,
@@ -92,9 +120,14 @@ def generate(
     from farspan.cli.models import settings, tokenizer_of
 
     prompt_texts = _prompts(texts, files)
+    require(chat or (system is None and not no_think), "--system and --no-think are for conversations; add --chat")
     config = settings(model, overrides)
     tokenizer = tokenizer_of(config)
-    prompts = [tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos] for text in prompt_texts]
+    if chat:
+        prompts, stops = _chat(tokenizer, prompt_texts, system and _typed(system), no_think)
+    else:
+        prompts = [tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos] for text in prompt_texts]
+        stops = tokenizer.stops
 
     from farspan.generate import Sampling, stream
     from farspan.model.load import from_config
@@ -116,7 +149,7 @@ def generate(
             console.write(text)
 
     outputs = [Text(tokenizer, prompt) for prompt in prompts]
-    for step in stream(from_config(config), prompts, max_tokens, sampling, None if ignore_eos else tokenizer.stops):
+    for step in stream(from_config(config), prompts, max_tokens, sampling, None if ignore_eos else stops):
         for index, token in step.items():
             new = outputs[index].add(token)
             if index == 0:

@@ -11,7 +11,7 @@ from farspan.errors import require
 
 def settings(model: str, overrides: Sequence[str], *also: str) -> Config:
     """`also` names the keys that this command reads, besides the model's."""
-    return load_model(model, overrides, "data.tokenizer", *also)
+    return load_model(model, overrides, "data.tokenizer", "data.chat_template", *also)
 
 
 def tokenizer_of(config: Config) -> Tokenizer:

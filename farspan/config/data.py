@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from farspan.config.limits import MAX_LENGTH, MAX_VOCABULARY, within
 from farspan.errors import UserError, require
@@ -44,6 +44,8 @@ class DataConfig:
     column: str = "text"  # the field that holds the text, in records
     encoding: str = "utf-8"  # of the files
     tokenizer: str | None = None  # hub id or path; null takes the pretrained model's, else trains a byte-level BPE
+    chat_template: str | None = None  # a .jinja file, or a model to take it from; null is the tokenizer's own
+    unfit: Literal["refuse", "skip"] = "refuse"  # a conversation that is too long, malformed or has no target
     vocab_size: int = 8192  # of a tokenizer trained here
     length: int = 16384  # tokens in a row
     validation: float = 0.01  # share of documents held out; 0 for none

@@ -25,13 +25,23 @@ from farspan.errors import UserError, require
 from farspan.hf.families import FAMILIES
 
 # One run has one folder, one seed and one tokenizer.
-_FIXED = ("run", "wandb", "model.pretrained", "data.tokenizer", "data.vocab_size", "data.validation", "train.lora")
+_FIXED = (
+    "run",
+    "wandb",
+    "model.pretrained",
+    "data.tokenizer",
+    "data.chat_template",
+    "data.vocab_size",
+    "data.validation",
+    "train.lora",
+)
 
 # On a command line these are taken as typed. YAML would read `007` as a number and cut `a #b` short.
 _TEXT = (
     "run.dir",
     "model.pretrained",
     "data.cache",
+    "data.chat_template",
     "data.column",
     "data.tokenizer",
     "data.validation_from",

@@ -243,8 +243,23 @@ def _arrow(stream: Any, name: str, source: Source) -> Records:
 
 
 def _rows(batches: Iterator[pa.RecordBatch], name: str, before: int) -> Records:
-    rows = (record for batch in batches for record in batch.to_pylist())
+    rows = (record for batch in batches for record in _to_python(batch))
     return ((f"{name} row {number}", record) for number, record in enumerate(rows, before + 1))
+
+
+def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """A column gives each object in it the fields of all the others, as nulls, which a chat template would print."""
+    records = batch.to_pylist()
+    for name in (field.name for field in batch.schema if "struct<" in str(field.type)):
+        for record in records:
+            record[name] = _without_nulls(record[name])
+    return records
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def archive_records(location: str, builder: str) -> Records:

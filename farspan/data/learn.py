@@ -52,7 +52,8 @@ def _sample(group: Sequence[Listing], shares: int) -> Iterator[str]:
 def _opening(listing: Listing) -> Iterator[str]:
     """The start of each document. A budget allows as many characters as tokens, so nothing beyond it is read."""
     room = listing.source.max_tokens or np.inf
-    for text in Reader(listing):
+    for document in Reader(listing):
+        text = document if isinstance(document, str) else document.text
         yield text[:SAMPLE_PER_DOCUMENT]
         room -= len(text)
         if room <= 0:

@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from farspan import store
+from farspan.data.chat.tokens import IGNORED
 from farspan.data.corpus import Corpus
 from farspan.data.shard import Shard
 
@@ -30,13 +33,19 @@ def write(run: Path, corpus: Corpus, again: bool) -> None:
 
 
 def _records(corpus: Corpus, shard: Shard, source: str) -> Iterator[bytes]:
-    tokenizer = corpus.tokenizer
+    tokenizer, is_conversation = corpus.tokenizer, shard.is_conversation
     for number in corpus.held_out.documents_in(shard, source):
         start, end = (shard.ends[number - 1] if number else 0), shard.ends[number]
+        record = {"source": source, "document": int(number) - shard.sources[source].start}
+        if is_conversation[number]:
+            ids = shard.ids[start:end].astype(np.int64)
+            labels = np.where(shard.spans.targets(start, end - start), ids, IGNORED).tolist()
+            fields = {"rendered": tokenizer.decode(ids.tolist()), "input_ids": ids.tolist(), "labels": labels}
+            yield json.dumps(record | fields).encode() + b"\n"
+            continue
         start += len(tokenizer.prefix)
         tail = corpus.held_out.tail_of(shard.hashes[number])
         if tail:
             start = max(start, end - tail)
         text = tokenizer.decode(shard.ids[start : end - 1].tolist())  # reading adds the end token again
-        record = {"source": source, "document": int(number) - shard.sources[source].start, "tail": bool(tail)}
-        yield json.dumps(record | {"text": text}).encode() + b"\n"
+        yield json.dumps(record | {"tail": bool(tail), "text": text}).encode() + b"\n"

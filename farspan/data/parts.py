@@ -5,10 +5,10 @@ import shutil
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,9 @@ import xxhash
 from farspan import store
 from farspan.data import encode
 from farspan.data.cache import fingerprint
+from farspan.data.chat.messages import Unfit
+from farspan.data.chat.spans import edges_of
+from farspan.data.chat.tokens import Conversation
 from farspan.data.encode import Encoder
 from farspan.data.read import Position, Reader, folder_of
 from farspan.data.sources import File, Listing
@@ -25,6 +28,9 @@ PART = 2**26  # bytes of files, at least
 IN_FLIGHT = 2**26  # bytes of text that wait for a thread, beyond which no more is read
 SAVE_EVERY = 1.0  # seconds; what comes from the hub is saved after every batch
 IDS, DOCUMENTS, STATE = "ids.bin", "documents.bin", "state.json"
+# Of conversations alone: the edges of their runs of targets in IDS, and a line of JSON with the place of each.
+SPANS, PLACES = "spans.bin", "places.jsonl"
+MOST_PROBLEMS = 5  # that are kept, of a source's unfit conversations
 # What is kept of each document: its tokens, a hash of its text, and one of its text without the whitespace around it.
 DOCUMENT = np.dtype([("size", np.int64), ("exact", np.uint64), ("hash", np.uint64)])
 
@@ -37,6 +43,8 @@ class State:
     documents: int = 0
     tokens: int = 0
     short: int = 0  # documents under min_length
+    unfit: int = 0  # conversations that cannot be trained on
+    problems: list[str] = field(default_factory=list)  # with the first of those
     finished: bool = False
     files: dict[str, tuple[int, int]] = field(default_factory=dict)  # the size and CRC of each
 
@@ -48,6 +56,9 @@ class Tokenized:
     ids: np.ndarray
     documents: np.ndarray  # of DOCUMENT
     short: int
+    edges: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # of the runs of targets in `ids`
+    places: Sequence[str] = ()  # of the conversations
+    problems: Sequence[str] = ()  # one for each conversation that was left out as unfit
 
 
 def hashes_of(text: bytes) -> tuple[int, int]:
@@ -56,7 +67,38 @@ def hashes_of(text: bytes) -> tuple[int, int]:
     return int.from_bytes(exact, "little"), int.from_bytes(stripped, "little")
 
 
-def tokenize(texts: list[bytes], encoder: Encoder, min_length: int) -> Tokenized:
+def tokenize(documents: Sequence[bytes | Conversation], encoder: Encoder, min_length: int) -> Tokenized:
+    texts = [document for document in documents if isinstance(document, bytes)]
+    if len(texts) == len(documents):
+        return _tokenize_texts(texts, encoder, min_length)
+    each = [
+        _tokenize_texts([x], encoder, min_length) if isinstance(x, bytes) else _tokenize_chat(x, encoder, min_length)
+        for x in documents
+    ]
+    starts = accumulate((len(one.ids) for one in each), initial=0)
+    return Tokenized(
+        np.concatenate([one.ids for one in each]),
+        np.concatenate([one.documents for one in each]),
+        sum(one.short for one in each),
+        np.concatenate([one.edges + start for one, start in zip(each, starts, strict=False)]),
+        [place for one in each for place in one.places],
+        [problem for one in each for problem in one.problems],
+    )
+
+
+def _tokenize_chat(conversation: Conversation, encoder: Encoder, min_length: int) -> Tokenized:
+    nothing = np.zeros(0, encoder.dtype), np.zeros(0, DOCUMENT)
+    try:
+        (ids, targets), identity = conversation.tokenize(encoder.tokenizer)
+    except Unfit as error:
+        return Tokenized(*nothing, short=0, problems=[f"{conversation.place} {error}"])
+    if len(ids) < min_length:
+        return Tokenized(*nothing, short=1)
+    document = np.array([(len(ids), *hashes_of(identity))], DOCUMENT)
+    return Tokenized(ids.astype(encoder.dtype), document, 0, edges_of(targets), [conversation.place])
+
+
+def _tokenize_texts(texts: list[bytes], encoder: Encoder, min_length: int) -> Tokenized:
     ids, sizes = encoder.whole(texts)
     documents = np.array([(size, *hashes_of(text)) for size, text in zip(sizes.tolist(), texts, strict=True)], DOCUMENT)
     kept = sizes >= min_length
@@ -134,7 +176,7 @@ class Part:
         """Go on until the part ends or holds `limit` tokens. The caller holds its lock, and is told of each save."""
         state = replace(self.state, files=dict(self.state.files))
         self.folder.mkdir(parents=True, exist_ok=True)
-        for name in (IDS, DOCUMENTS):
+        for name in (IDS, DOCUMENTS, SPANS, PLACES):
             with (self.folder / name).open("ab") as file:
                 file.truncate(state.files.setdefault(name, (0, 0))[0])
 
@@ -143,6 +185,12 @@ class Part:
         for batch, position, finished in self._batches(reader, encoder, limit - state.tokens, threads):
             self._append(IDS, batch.ids, state)
             self._append(DOCUMENTS, batch.documents, state)
+            if batch.places:
+                self._append(SPANS, state.tokens + batch.edges, state)
+                lines = "".join(json.dumps(place) + "\n" for place in batch.places)
+                self._append(PLACES, np.frombuffer(lines.encode(), np.uint8), state)
+            state.unfit += len(batch.problems)
+            state.problems = [*state.problems, *batch.problems][:MOST_PROBLEMS]
             state.documents += len(batch.documents)
             state.tokens += len(batch.ids)
             state.short += batch.short
@@ -184,17 +232,18 @@ class Part:
         state.files[name] = size + values.nbytes, zlib.crc32(content, crc)
 
     def _save(self, state: State) -> None:
-        for name in state.files:
-            store.sync(self.folder / name)
+        for name, (size, _) in state.files.items():
+            if size:
+                store.sync(self.folder / name)
         saved = asdict(state)
         store.replace_file(self.folder / STATE, json.dumps([saved, fingerprint(saved)]))
 
 
-def _take(documents: Iterator[str], size: float) -> tuple[list[bytes], int, bool]:
+def _take(documents: Iterator[str | Conversation], size: float) -> tuple[list[bytes | Conversation], int, bool]:
     """Documents of about `size` bytes in all, their true size, and whether they are the last."""
-    texts, taken = [], 0
+    texts, taken = list[bytes | Conversation](), 0
     for text in documents:
-        texts.append(text.encode())
+        texts.append(text.encode() if isinstance(text, str) else text)
         taken += len(texts[-1]) + 2  # the start and end tokens
         if taken >= size:
             return texts, taken, False

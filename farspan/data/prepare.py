@@ -7,6 +7,7 @@ from pathlib import Path
 from farspan import store
 from farspan.config.schema import Config
 from farspan.data import validation
+from farspan.data.chat import checks
 from farspan.data.corpus import Corpus
 from farspan.data.tokenize import Sources
 from farspan.data.tokenizer import Tokenizer
@@ -33,6 +34,8 @@ def tokenize(
         sources = Sources(stage, commits)
         tokenizer = tokenizer or sources.tokenizer()
         corpora.append(Corpus(stage.data, tokenizer, sources.shards(tokenizer), sources.validation_shards(tokenizer)))
+        for shard in (*corpora[-1].shards.values(), *corpora[-1].validation_shards.values()):
+            checks.check(shard, stage.data, tokenizer)
     return corpora
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from farspan.config.data import HUB, Source
 from farspan.data import formats, hub
-from farspan.data.record import Joined, Records, path_of, required, text_of
+from farspan.data.chat.tokens import Conversation
+from farspan.data.record import Joined, Records, document_of, path_of, required, text_of
 from farspan.data.sources import File, Listing, local_listing
 from farspan.errors import UserError, require
 
@@ -19,7 +20,10 @@ ARCHIVES = ".zip", ".tar", ".tar.gz"
 
 def documents(path: str, column: str = "text", encoding: str = "utf-8") -> Iterator[str]:
     """All the documents under a path, without the empty ones."""
-    yield from Reader(listing(Source(path, column=column, encoding=encoding)))
+    for document in Reader(listing(Source(path, column=column, encoding=encoding))):
+        if isinstance(document, Conversation):
+            raise UserError(f"{document.place} holds a conversation, and this command reads plain text; name some")
+        yield document
 
 
 def listing(
@@ -78,7 +82,8 @@ class Reader:
         in_file = self._raw.tell() if self._raw and not self._raw.closed else 0
         return replace(self._at, bytes_read=self._bytes_before + in_file)
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[str | Conversation]:
+        texts: Iterator[str | Conversation]
         if self.source.join == "folder":
             texts = self._folders()
         elif self.source.join:
@@ -86,7 +91,7 @@ class Reader:
         else:
             texts = self._single()
         for text in texts:
-            if text:
+            if text != "":
                 yield text
             else:
                 self._at.empty += 1
@@ -97,10 +102,10 @@ class Reader:
             if int(folder.name) < position.file:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _single(self) -> Iterator[str]:
+    def _single(self) -> Iterator[str | Conversation]:
         for place, record in self._records():
             self._at.record += 1
-            yield text_of(record, self.source, place)
+            yield document_of(record, self.source, place)
 
     def _runs(self) -> Iterator[str]:
         """A run ends at the next run's first record, which the position is then still before."""

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from farspan.config.data import Source
-from farspan.errors import UserError
+from farspan.data.chat.messages import LISTS, chat_fields
+from farspan.data.chat.tokens import Conversation
+from farspan.errors import UserError, require
 
 MAX_DOCUMENT = 2**29  # characters
 PATH_FIELDS = "path", "file_path", "max_stars_repo_path"  # where data sets of code keep a file's path
@@ -13,19 +15,52 @@ Records = Iterator[tuple[str, Any]]  # where a record is, and its fields or its 
 
 def wanted(source: Source, names: Sequence[str]) -> list[str]:
     """Which of the fields `names` must be fetched. None of them, if they hold no document."""
-    if source.column not in names:
-        return []
-    joining = [source.join, *PATH_FIELDS] if source.join else []
-    return [name for name in dict.fromkeys([source.column, *joining]) if name in names]
+    if source.join:
+        others = [source.join, *PATH_FIELDS] if source.column in names else []
+    else:
+        # Beside a text, `input_ids` are only that text again.
+        beside_text = source.column in names and source.column != "input_ids"
+        others = chat_fields([name for name in names if not (beside_text and name == "input_ids")])
+    return [name for name in dict.fromkeys([source.column, *others]) if name in names]
 
 
 def required(source: Source, names: Sequence[str], place: str) -> list[str]:
     """As `wanted`, but a missing field is refused."""
     if not (fields := wanted(source, names)):
-        raise UserError(f"{place} has no field {source.column!r}; set data.column to one of {list(names)[:40]}")
+        require(not chat_fields(names), f"{place} holds a conversation, which cannot be joined; remove `join`")
+        raise UserError(
+            f"{place} has no field {source.column!r}; set data.column to one of {list(names)[:40]}. "
+            "A conversation needs `messages`, `conversations`, `prompt` with `completion`, or `input_ids`"
+        )
     if source.join and source.join not in names:
         raise UserError(f"{place} has no field {source.join!r}; set `join` to `folder` or one of {list(names)[:40]}")
     return fields
+
+
+def document_of(record: Any, source: Source, place: str) -> str | Conversation:
+    """The text in the source's column if there is one, or else the record's conversation."""
+    if not isinstance(record, dict):
+        return text_of(record, source, place)
+    value, is_chat_column = record.get(source.column), source.column in (*LISTS, "input_ids")
+    if isinstance(value, str) and value and not (is_chat_column and value.startswith("[")):
+        return text_of(record, source, place)
+
+    filled = {name: each for name, each in record.items() if each is not None}
+    if "prompt" in filled and "completion" in record:
+        filled.setdefault("completion", "")  # so that it is reported, and not taken for an empty record
+    if value and source.column == "input_ids":
+        filled = {name: each for name, each in filled.items() if name not in (*LISTS, "prompt")}
+    elif value and (is_chat_column or _lists_messages(value)):
+        filled["messages"] = value
+    elif value:
+        return text_of(record, source, place)
+    if names := chat_fields(filled):
+        return Conversation(place, {name: filled[name] for name in names})
+    return "" if chat_fields(record) else text_of(record, source, place)
+
+
+def _lists_messages(value: Any) -> bool:
+    return isinstance(value, list) and isinstance(value[0], dict) and ("role" in value[0] or "from" in value[0])
 
 
 def text_of(record: Any, source: Source, place: str) -> str:
@@ -39,7 +74,7 @@ def text_of(record: Any, source: Source, place: str) -> str:
     if _lists_files(record):
         joined = Joined(place)
         for file in record:
-            joined.add(path_of(file), text_of(file["content"], source, place))
+            joined.add(path_of(file), text_of(file.get("content"), source, place))
         return joined.text
     if not isinstance(record, str):
         raise UserError(f"{place} holds {record!r:.60} and not text; data.column={source.column} must name text")
@@ -57,7 +92,9 @@ def path_of(record: dict[str, Any]) -> str:
 
 def _lists_files(value: Any) -> bool:
     """The Stack v3 has a record for each repository, with a list of its files."""
-    return isinstance(value, list) and all(isinstance(x, dict) and "content" in x and path_of(x) for x in value)
+    if not isinstance(value, list) or not all(isinstance(file, dict) and path_of(file) for file in value):
+        return False
+    return not value or any("content" in file for file in value)
 
 
 def require_short(characters: int, place: str) -> None:

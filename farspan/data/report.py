@@ -21,6 +21,7 @@ def report(corpus: Corpus, config: Config) -> dict[str, Any]:
     return {
         "documents": corpus.documents,
         "tokens": corpus.tokens,
+        "targets": sum(int(packed.spans.count(*packed.pieces).sum()) for packed in train),
         "digest": corpus.digest,
         "skipped": sum(source.get("left_out", {}).get("empty", 0) for source in sources),
         "vocabulary": corpus.tokenizer.size,
@@ -46,6 +47,7 @@ def _source(source: Source, corpus: Corpus, config: Config) -> dict[str, Any]:
     shard = corpus.shards[group]
     span = shard.sources[source.name]
     sizes = shard.sizes[span.start : span.stop]
+    too_long = int(shard.too_long(config.data.length)[span.start : span.stop].sum())
     return {
         "name": source.name,
         "share": share * int(sizes.sum()) / len(shard.ids),
@@ -55,7 +57,7 @@ def _source(source: Source, corpus: Corpus, config: Config) -> dict[str, Any]:
         "median_length": int(np.median(sizes)) if len(sizes) else 0,
         "longest": int(sizes.max(initial=0)),
         "histogram": _histogram(sizes),
-        "left_out": shard.left_out[source.name],
+        "left_out": shard.left_out[source.name] | {"too_long": too_long},
         "commit": shard.commits.get(Address.of(source.path).branch) if source.on_hub else None,
     }
 

@@ -13,6 +13,7 @@ from farspan.config.data import SYNTHETIC
 from farspan.config.schema import Config
 from farspan.data import synthetic
 from farspan.data.corpus import Corpus
+from farspan.data.split import Packed
 
 
 def shuffled(index: int, count: int, key: object) -> int:
@@ -125,7 +126,7 @@ class Rows:
         """Rows are numbered from the start of the mixture, so the next is `place.rows`."""
         source, turn = self._turn(number)
         if source in self.packed:
-            return Batch.pack(self.packed[source][self._row(source, turn)], self.length)
+            return self._batch(self.packed[source], self._row(source, turn))
         key = self.keys[source]
         rng = np.random.default_rng([self.seed, self.place.seeds[key], turn])
         return synthetic.row(key.removeprefix(SYNTHETIC).rstrip("+"), self.corpus.tokenizer, self.length, rng)
@@ -136,6 +137,10 @@ class Rows:
         if source not in self.packed:
             return self.length
         return int(self.packed[source].pieces_of(self._row(source, turn))[1].sum())
+
+    def _batch(self, rows: Packed, number: int) -> Batch:
+        batch = Batch.pack(rows[number], self.length)
+        return batch.predicting(rows.targets_of(number)) if len(rows.spans.edges) else batch
 
     def _turn(self, number: int) -> tuple[int, int]:
         source, turn = interleave(number, self.weights)
@@ -152,7 +157,7 @@ class Rows:
         for name, rows in self.corpus.validation.items():
             count = min(math.ceil(limit / len(self.corpus.validation)), len(rows))
             numbers = [shuffled(index, len(rows), "validation") for index in range(count)]
-            chosen[name] = [Batch.pack(rows[number], self.length) for number in numbers]
+            chosen[name] = [self._batch(rows, number) for number in numbers]
         return chosen
 
     def validation_weights(self) -> dict[str, float]:

@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import torch
 from numpy.random import Generator
 
 from farspan.batch import Batch
+from farspan.data.chat import generated
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 
@@ -27,7 +27,7 @@ WORDINGS = [
 
 def _asking(tokens: np.ndarray, known: np.ndarray) -> Batch:
     """Only the `known` tokens are targets. The others are random, and their gradient would be noise."""
-    return Batch.pack([tokens]).scored(torch.from_numpy(np.roll(known, -1)))
+    return Batch.pack([tokens]).predicting(known)
 
 
 def copy(tokenizer: Tokenizer, length: int, rng: Generator) -> Batch:
@@ -87,7 +87,13 @@ def facts(tokenizer: Tokenizer, length: int, rng: Generator) -> Batch:
     return _asking(tokens, answers)
 
 
-TASKS = {"copy": copy, "shuffle": shuffle, "facts": facts}
+def chat(tokenizer: Tokenizer, length: int, rng: Generator) -> Batch:
+    """Questions about a passage, through the model's chat template."""
+    ids, targets = generated.conversation(tokenizer, length, rng)
+    return Batch.pack([ids], length).predicting(targets)
+
+
+TASKS = {"copy": copy, "shuffle": shuffle, "facts": facts, "chat": chat}
 
 
 def row(name: str, tokenizer: Tokenizer, length: int, rng: Generator) -> Batch:

@@ -4,6 +4,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import date
 from functools import cached_property, partial
 from pathlib import Path, PurePath
 
@@ -12,6 +13,8 @@ from farspan.config.data import HUB, SYNTHETIC, DataConfig, Group, Source
 from farspan.config.schema import Config
 from farspan.data import hub, shard
 from farspan.data.cache import Facts, cached, fingerprint, folder_of
+from farspan.data.chat import template
+from farspan.data.chat.named import adopt
 from farspan.data.encode import dtype_for
 from farspan.data.formats import format_of
 from farspan.data.job import Job
@@ -23,6 +26,8 @@ from farspan.data.sources import File, Listing, files
 from farspan.data.tokenizer import Tokenizer
 from farspan.data.vocabulary import tokenizer_for
 from farspan.errors import require
+
+DATE = "date of the chat template"
 
 
 class Sources:
@@ -51,6 +56,10 @@ class Sources:
                 name = data.tokenizer or self.config.model.pretrained
                 console.warn(f"data.vocab_size={data.vocab_size} is for a tokenizer trained here; using that of {name}")
             return tokenizer
+        return adopt(self._learned_tokenizer(), data.chat_template)
+
+    def _learned_tokenizer(self) -> Tokenizer:
+        data = self.data
         if not self.groups:
             return Tokenizer.train([], 257)
         groups = [self._listed(sources) for sources in self.groups.values()]
@@ -74,11 +83,16 @@ class Sources:
         unpinned = self._unpinned_key(sources, tokenizer)
         listings = [] if unpinned else self._listed(sources)
         key = unpinned or [self._key(listings), tokenizer.digest]
+        tokenizer, commits = self._dated(tokenizer)
+        digest = tokenizer.digest + template.digest(tokenizer)
+        # What was prepared with no template, as all of format 1 was, holds nothing that a template would change.
+        if not folder_of(self.root, "tokens", key).exists():
+            key = [self._key(listings), digest]
         # The parts are filed by the sources' names, so those of sound files outlast the mending of another.
-        work = self.root / f".parts-{fingerprint([names, [x.max_tokens for x in sources], tokenizer.digest])}"
+        work = self.root / f".parts-{fingerprint([names, [x.max_tokens for x in sources], digest])}"
 
         def job() -> Job:
-            parts = [parts_of(listed, work, tokenizer.digest) for listed in self._listed(sources)]
+            parts = [parts_of(listed, work, digest) for listed in self._listed(sources)]
             return Job(parts, tokenizer, work, folder_of(self.root, "tokens", key))
 
         upgrade = partial(shard.upgrade, listings or None, len(sources))
@@ -86,8 +100,19 @@ class Sources:
             self.root, "tokens", key, lambda draft: _build(job(), draft), lambda: job().run(), upgrade
         )
         shutil.rmtree(work, ignore_errors=True)
-        commits = {hub.Address.of(each.source.path).branch: each.commit for each in listings if each.commit}
+        commits |= {hub.Address.of(each.source.path).branch: each.commit for each in listings if each.commit}
         return Shard(folder, facts, names, commits)
+
+    def _dated(self, tokenizer: Tokenizer) -> tuple[Tokenizer, dict[str, str]]:
+        """A template that writes today's date is held to the day of its first use, which a run keeps as a commit."""
+        templates = template.templates_of(tokenizer.companions)
+        if not any(map(template.TODAY.search, templates.values())):
+            return tokenizer, {}
+        if DATE not in self.commits:
+            self.commits[DATE] = cached(self.root, "date", templates, lambda _: {DATE: str(date.today())})[1][DATE]
+        day = date.fromisoformat(self.commits[DATE])
+        dated = {name: template.dated(text, day) for name, text in templates.items()}
+        return template.with_templates(tokenizer, dated), {DATE: str(day)}
 
     def _unpinned_key(self, sources: tuple[Source, ...], tokenizer: Tokenizer) -> object:
         """Format 1 knew a hub data set by its name alone. Only a run that began with such a shard goes on with it."""

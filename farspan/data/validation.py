@@ -105,22 +105,24 @@ class _Ranking:
     hashes: np.ndarray
     sizes: np.ndarray
     dominant: np.ndarray  # such as a book beside its README
+    divisible: np.ndarray  # whether it can give a tail; a conversation cannot
 
     @classmethod
-    def of(cls, hashes: np.ndarray, sizes: np.ndarray) -> Self:
+    def of(cls, hashes: np.ndarray, sizes: np.ndarray, is_conversation: np.ndarray) -> Self:
         hashes, first = np.unique(hashes, return_index=True)
         sizes = sizes[first]
         dominant = sizes > max(sizes.sum() / 4, np.median(sizes))
         order = np.argsort(dominant, kind="stable")
-        return cls(hashes[order], sizes[order], dominant[order])
+        divisible = (sizes >= SHORTEST_WITH_TAIL) & ~is_conversation[first]
+        return cls(hashes[order], sizes[order], dominant[order], divisible[order])
 
 
 def _take_shares(shards: Sequence[Shard], share: float, held: HeldOut, seen: np.ndarray) -> HeldOut:
     rankings = []
     for shard in shards:
-        sizes = shard.sizes
+        columns = shard.hashes, shard.sizes, shard.is_conversation
         for span in filter(None, shard.sources.values()):
-            rankings.append(_Ranking.of(shard.hashes[span.start : span.stop], sizes[span.start : span.stop]))
+            rankings.append(_Ranking.of(*(column[span.start : span.stop] for column in columns)))
     # No source may be left empty by what another takes, so each keeps its last document for training.
     kept = np.sort(np.array([ranking.hashes[-1] for ranking in rankings], np.uint64))
 
@@ -133,7 +135,7 @@ def _take_shares(shards: Sequence[Shard], share: float, held: HeldOut, seen: np.
 
         tokens = held.tokens_of(ranking.hashes, ranking.sizes)
         too_little = not tokens.any() or (ranking.dominant[-1] and tokens.sum() < share * ranking.sizes.sum() / 2)
-        if too_little and unseen[-1] and not tokens[-1] and ranking.sizes[-1] >= SHORTEST_WITH_TAIL:
+        if too_little and unseen[-1] and not tokens[-1] and ranking.divisible[-1]:
             tail = max(math.ceil(share * ranking.sizes[-1]), 2)
             held = HeldOut(held.documents, held.tails | {int(ranking.hashes[-1]): tail})
     return held

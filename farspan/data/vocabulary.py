@@ -1,12 +1,18 @@
 """Which tokenizer a model uses, and how many rows its embedding needs for it."""
 
 from farspan.config.schema import Config
+from farspan.data.chat import named
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 
 
 def tokenizer_for(config: Config) -> Tokenizer | None:
     """data.tokenizer, or else the pretrained model's own. None if there is neither, and one must be trained."""
+    tokenizer = _named_or_own(config)
+    return tokenizer and named.adopt(tokenizer, config.data.chat_template)
+
+
+def _named_or_own(config: Config) -> Tokenizer | None:
     name, pretrained = config.data.tokenizer, config.model.pretrained
     if not name:
         return Tokenizer.load(pretrained) if pretrained else None

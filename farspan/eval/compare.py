@@ -103,7 +103,8 @@ def retrieval(
     for model, reach in zip(models, reaches, strict=True):
         filler = fillers.get(model.name)
         with model.scorer() as score:
-            report = evaluate(score, suite, model.tokenizer, reach or borrowed, filler, generating)
+            report = evaluate(score, suite, model.tokenizer, reach or borrowed, filler, generating or suite.chat)
         del score  # so that two models are never on the device at once
-        reports[model.name] = {"scoring": "generation" if generating else "teacher-forced", "seed": suite.seed} | report
+        scoring = "generation" if generating or suite.chat else "teacher-forced"
+        reports[model.name] = {"scoring": scoring, "chat": suite.chat, "seed": suite.seed} | report
     return reports

@@ -13,6 +13,7 @@ import torch
 from farspan import console
 from farspan.batch import Batch
 from farspan.config.model import ModelConfig
+from farspan.data.chat.render import renderer_of
 from farspan.data.tokenizer import Tokenizer
 from farspan.eval.scoring import Scorer
 from farspan.eval.tasks import Prompt, Suite
@@ -69,7 +70,11 @@ def generated(model: Decoder, tokenizer: Tokenizer, prompt: Prompt) -> float:
     question, answer = np.split(prompt.tokens, [prompt.answer_tokens[0]])
     if prompt.task == "copy":
         return float(np.mean(generate(model, [question], len(answer))[0] == answer))
-    text = tokenizer.decode(generate(model, [question], len(answer) + SLACK, stop=tokenizer.stops)[0])
+    room, stops = len(answer) + SLACK, tokenizer.stops
+    if prompt.reply is not None:  # a chat model is not given the first words, and may choose longer ones
+        question, room = prompt.tokens[: prompt.reply], len(prompt.tokens) - prompt.reply + 2 * SLACK
+        stops = renderer_of(tokenizer).stops
+    text = tokenizer.decode(generate(model, [question], room, stop=stops)[0])
     return float(all(states(text, value) for value in prompt.answers))
 
 

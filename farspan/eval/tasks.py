@@ -16,6 +16,7 @@ import numpy as np
 from numpy.random import Generator
 
 from farspan.config.limits import MAX_LENGTH
+from farspan.data.chat.render import renderer_of
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 
@@ -30,7 +31,14 @@ class Line(NamedTuple):
     values: dict[str, range]  # where each value that it states or asks for lies
 
 
-Puzzle = tuple[list[Line], Line]  # the needles in order, and the question with its answer
+class Question(NamedTuple):
+    text: str
+    answer: list[str]  # text, value, text, value...
+    implied: bool = False  # the answer's first words say what is wanted, so only a chat model is given the question
+
+
+Puzzle = tuple[list[Line], Question | Line]  # the needles in order, and what the prompt ends with
+Frame = tuple[list[int], list[int]]  # the tokens that a chat template puts before and after the user's message
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Prompt:
     tokens: np.ndarray  # they end with the answer
     answers: dict[str, range]  # the values asked for, and their tokens, which are the ones scored
     distance: int | None  # from a token that predicts the answer back to its copy in the farthest needle
+    reply: int | None = None  # in a chat, the token at which the assistant's turn starts
 
     @property
     def answer_tokens(self) -> np.ndarray:
@@ -59,10 +68,20 @@ def _line(tokenizer: Tokenizer, *pieces: str) -> Line:
     return Line(tokens, spans)
 
 
-def _listed(tokenizer: Tokenizer, heading: str, values: list[str]) -> Line:
+def _listed(question: str, heading: str, values: list[str]) -> Question:
     """Numbered, so that no scored token is a guess at how the list is laid out."""
     pieces = [piece for number, value in enumerate(values, 1) for piece in (f"\n{number}. ", value)]
-    return _line(tokenizer, f"\n{heading}, in order:{pieces[0]}", *pieces[1:])
+    return Question(question, [f"{heading}, in order:{pieces[0]}", *pieces[1:]], implied=True)
+
+
+def _ending(tokenizer: Tokenizer, question: Question | Line, frame: Frame | None) -> tuple[list[int], Line]:
+    """What follows the filler: in a chat, the rest of the user's turn; and then the line that holds the answer."""
+    if isinstance(question, Line):
+        return [], question
+    if frame:
+        return tokenizer.encode(f"\n\n{question.text}") + frame[1], _line(tokenizer, *question.answer)
+    lead = "\n" if question.implied else f"\n{question.text} "
+    return [], _line(tokenizer, lead + question.answer[0], *question.answer[1:])
 
 
 def _numbers(rng: Generator, count: int, digits: int = 7) -> list[str]:
@@ -73,7 +92,7 @@ def _numbers(rng: Generator, count: int, digits: int = 7) -> list[str]:
 def passkey(tokenizer: Tokenizer, length: int, rng: Generator) -> Puzzle:
     (key,) = _numbers(rng, 1, digits=5)
     needle = _line(tokenizer, "\nThe pass key is ", key, ". Remember it.\n")
-    return [needle], _line(tokenizer, "\nWhat is the pass key? The pass key is ", key)
+    return [needle], Question("What is the pass key?", ["The pass key is ", key])
 
 
 def codes(tokenizer: Tokenizer, length: int, rng: Generator, keys: int = 1, values: int = 1, asked: int = 1) -> Puzzle:
@@ -82,12 +101,13 @@ def codes(tokenizer: Tokenizer, length: int, rng: Generator, keys: int = 1, valu
     facts = list(zip(names * values, _numbers(rng, keys * values), strict=True))
     needles = [_line(tokenizer, f"\nThe secret code of {name} is ", code, ".\n") for name, code in facts]
     if values > 1:
-        return needles, _listed(tokenizer, f"The secret codes of {names[0]}", [code for _, code in facts])
-    pieces = []
+        question = f"What are all the secret codes of {names[0]}?"
+        return needles, _listed(question, f"The secret codes of {names[0]}", [code for _, code in facts])
+    questions, pieces = [], []
     for index in rng.permutation(asked):
-        question = f"What is the secret code of {names[index]}? " * (asked == 1)
-        pieces += [f"\n{question}The secret code of {names[index]} is ", facts[index][1]]
-    return needles, _line(tokenizer, *pieces)
+        questions.append(f"What is the secret code of {names[index]}?")
+        pieces += [f"\nThe secret code of {names[index]} is ", facts[index][1]]
+    return needles, Question(" ".join(questions), [pieces[0].lstrip(), *pieces[1:]], implied=asked > 1)
 
 
 def variable_tracking(tokenizer: Tokenizer, length: int, rng: Generator) -> Puzzle:
@@ -96,7 +116,7 @@ def variable_tracking(tokenizer: Tokenizer, length: int, rng: Generator) -> Puzz
     chains = [[number, *map("".join, names)] for number, names in zip(_numbers(rng, 2, 5), letters, strict=True)]
     needles = [_line(tokenizer, "\nlet ", chain[i + 1], f" = {chain[i]}\n") for chain in chains for i in range(3)]
     number, *names = chains[0]
-    return needles, _listed(tokenizer, f"The variables that equal {number}", names)
+    return needles, _listed(f"Which variables equal {number}?", f"The variables that equal {number}", names)
 
 
 def copy(tokenizer: Tokenizer, length: int, rng: Generator) -> Puzzle:
@@ -145,13 +165,17 @@ def build(
     rng: Generator,
     text: np.ndarray | None = None,
     control: bool = False,
+    frame: Frame | None = None,
 ) -> Prompt:
     """`length` tokens. The first needle that the answer needs lies at `depth`, from 0 (start) to 1 (end).
 
     `text` is a `haystack`. A control is the same prompt with filler over the needles that the answer needs.
+    With a `frame`, the filler and the question are the user's message, and the answer is the assistant's.
     """
-    needles, question = TASKS[task](tokenizer, length, rng)
-    fixed = len(tokenizer.prefix) + sum(len(line.tokens) for line in [*needles, question])
+    needles, wanted = TASKS[task](tokenizer, length, rng)
+    opening = frame[0] if frame else tokenizer.prefix
+    closing, question = _ending(tokenizer, wanted, frame)
+    fixed = len(opening) + len(closing) + sum(len(line.tokens) for line in [*needles, question])
     require(
         fixed <= length,
         f"a {task} prompt of {length} tokens cannot hold its needles and question, which take {fixed}; "
@@ -171,16 +195,17 @@ def build(
             text = haystack(tokenizer, length)
         tokens = np.resize(np.roll(text, -rng.integers(len(text))), length)
     end = length - len(question.tokens)
-    tokens[: len(tokenizer.prefix)], tokens[end:] = tokenizer.prefix, question.tokens
+    tokens[: len(opening)] = opening
+    tokens[end - len(closing) :] = closing + question.tokens
     answers = {value: range(end + span.start, end + span.stop) for value, span in question.values.items()}
-    laid, distances = len(tokenizer.prefix), []
+    laid, distances = len(opening), []
     for index in depths.argsort(kind="stable"):
         needle, start = needles[index], laid + round(depths[index] * (length - fixed))
         laid += len(needle.tokens)
         if not (control and needed[index]):
             tokens[start : start + len(needle.tokens)] = needle.tokens
             distances += [answers[v].start - 1 - start - at.start for v, at in needle.values.items() if v in answers]
-    return Prompt(task, depth, tokens, answers, max(distances, default=None))
+    return Prompt(task, depth, tokens, answers, max(distances, default=None), end if frame else None)
 
 
 @dataclass(frozen=True)
@@ -193,10 +218,12 @@ class Suite:
     samples: int = 4  # for each task, length and depth
     seed: int = 0
     controls: bool = True  # add `samples` prompts with no needle to each task and length
+    chat: bool = False  # ask through the model's chat template
 
     def __post_init__(self) -> None:
         for task in self.tasks:
             require(task in TASKS, f"there is no retrieval task {task!r}; use any of {', '.join(TASKS)}")
+        require(not (self.chat and "copy" in self.tasks), "copy asks no question, so it has no --chat; leave it out")
         require(all(2 <= n <= MAX_LENGTH for n in self.lengths), f"lengths must be from 2 to {MAX_LENGTH}")
         require(all(0 <= depth <= 1 for depth in self.depths), "depths must be from 0 (the start) to 1 (the end)")
         for name in ("tasks", "lengths", "depths"):
@@ -209,12 +236,13 @@ class Suite:
     def prompts(self, tokenizer: Tokenizer, text: np.ndarray | None = None) -> Iterator[Prompt]:
         if text is None and IN_TEXT.intersection(self.tasks):
             text = haystack(tokenizer, max(self.lengths))
+        frame = renderer_of(tokenizer).frame(enable_thinking=False) if self.chat else None
         rows = [(depth, False) for depth in sorted(self.depths)] + [(0.5, True)] * self.controls
         for task, length, (depth, control), sample in product(
             self.tasks, sorted(self.lengths), rows, range(self.samples)
         ):
             rng = np.random.default_rng([self.seed, zlib.crc32(f"{task} {float(depth)}".encode()), sample])
-            yield build(task, tokenizer, length, depth, rng, text, control)
+            yield build(task, tokenizer, length, depth, rng, text, control, frame)
 
     def check(self, tokenizer: Tokenizer) -> None:
         """Refuse prompts that cannot fit, before any is scored."""

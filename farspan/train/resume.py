@@ -10,6 +10,8 @@ from farspan.config.model import SECTIONS
 from farspan.config.saved import CONFIG
 from farspan.config.schema import Config
 from farspan.config.tree import differences
+from farspan.data.chat import named
+from farspan.data.chat.template import templates_of
 from farspan.data.corpus import Corpus
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError, require
@@ -51,7 +53,7 @@ class Resume:
 
     def check_settings(self, stages: Sequence[Config]) -> None:
         """Refuse all that can be refused before any data is read."""
-        refused = self._other_tokenizer(stages[0])
+        refused = self._other_tokenizer(stages[0]) + self._other_template(stages[0])
         for recorded, today in zip(self.facts.stages, stages, strict=False):
             refused += [change for key, change in _differences(recorded, today).items() if _is_frozen(key)]
         self.refuse(refused)
@@ -127,6 +129,15 @@ class Resume:
         elif not data.tokenizer and not recorded.model.pretrained and data.vocab_size != recorded.data.vocab_size:
             return [f"data.vocab_size: {recorded.data.vocab_size} -> {data.vocab_size}"]
         return []
+
+    def _other_template(self, today: Config) -> list[str]:
+        """The run uses its own copy of this too. A file that is still there must hold the same."""
+        recorded, name = self.facts.stages[-1].data.chat_template, today.data.chat_template
+        if name == recorded and not (name and Path(name).expanduser().is_file()):
+            return []
+        if name and named.read(name) == templates_of(self.facts.tokenizer.companions):
+            return []
+        return [f"data.chat_template: {recorded} -> {name}, which holds another template"]
 
     def _check_finished(self, number: int, today: Config, stages: int) -> None:
         recorded = self.facts.stages[number]

@@ -1,0 +1,112 @@
+"""The source `synthetic:chat`: a passage with notes scattered in it, and questions that collect them.
+
+The passages come from the language reference that every Python has. No wording is shared with the evaluation.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from numpy.random import Generator
+
+from farspan.data.chat.messages import Chat, Message
+from farspan.data.chat.render import Rendered, renderer_of
+from farspan.data.tokenizer import Tokenizer
+from farspan.errors import require
+
+MOST_QUESTIONS, MOST_NOTES = 8, 5  # in a conversation, and for one question
+NOTES_SHARE = 0.7  # of a row, that the notes, the questions and the answers may fill
+OWNERS = ["Amara", "Bruno", "Chloe", "Dmitri", "Esther", "Farid", "Greta", "Hugo", "Ines", "Jamal", "Keiko", "Lars"]
+OWNERS += ["the bakery", "the north office", "the old clinic", "the night shift", "the new depot", "the choir"]
+KINDS = ["ticket", "account", "locker", "invoice", "parcel", "licence", "permit", "order", "booking", "receipt"]
+
+
+class Wording(NamedTuple):
+    note: str
+    question: str
+    answer: str
+
+
+class Fact(NamedTuple):
+    notes: dict[float, str]  # by their depth in the passage, from 0 to 1
+    question: str
+    answer: str
+
+
+WORDINGS = [
+    Wording(
+        "The {kind} number for {owner} is {numbers}.",
+        "Find every {kind} number for {owner}.",
+        "The {kind} numbers for {owner} are {numbers}.",
+    ),
+    Wording(
+        "We gave {owner} {kind} no. {numbers}.",
+        "Which {kind}s did we give {owner}?",
+        "We gave {owner} these {kind}s: {numbers}.",
+    ),
+    Wording(
+        "For {owner}, the {kind} reference was {numbers}.",
+        "Look up each {kind} reference for {owner}.",
+        "For {owner}, I found {numbers}.",
+    ),
+    Wording(
+        "A {kind} held by {owner} has the ID {numbers}.",
+        "What IDs do the {kind}s held by {owner} have?",
+        "They have the IDs {numbers}.",
+    ),
+]
+
+
+@cache
+def _words() -> list[str]:
+    from pydoc_data.topics import topics
+
+    return " ".join(dict.fromkeys(topics.values())).split()
+
+
+def conversation(tokenizer: Tokenizer, length: int, rng: Generator) -> Rendered:
+    """Of at most `length` tokens, and seldom many fewer."""
+    render = renderer_of(tokenizer).render
+    facts = _facts(rng)
+    while len(facts) > 1 and len(render(_chat(facts, [])).ids) > NOTES_SHARE * length:
+        facts.pop()
+    bare = render(_chat(facts, []))
+    require(len(bare.ids) <= length, f"synthetic:chat cannot fit a question into data.length={length}; use 512 or more")
+
+    # Each word is at least a token. Take as many as could fit, and cut them in proportion until they do.
+    words, room = _words(), length - len(bare.ids)
+    first, count = rng.integers(len(words)), room
+    while True:
+        rendered = render(_chat(facts, [words[(first + index) % len(words)] for index in range(count)]))
+        if len(rendered.ids) <= length:
+            return rendered
+        count = count * room // (len(rendered.ids) - len(bare.ids))
+
+
+def _facts(rng: Generator) -> list[Fact]:
+    """All are worded alike, so only the owner and the kind tell their notes apart."""
+    wording = WORDINGS[rng.integers(len(WORDINGS))]
+    kinds = rng.choice(KINDS, 2, replace=False)
+    facts = []
+    for owner in rng.choice(OWNERS, rng.integers(2, MOST_QUESTIONS, endpoint=True), replace=False):
+        names = {"owner": owner, "kind": rng.choice(kinds)}
+        depths = sorted(rng.random(rng.integers(1, MOST_NOTES, endpoint=True)))
+        numbers = [str(int(10 ** rng.uniform(3, 8))) for _ in depths]
+        notes = [wording.note.format(numbers=number, **names) for number in numbers]
+        answer = wording.answer.format(numbers=", ".join(numbers), **names)
+        facts.append(Fact(dict(zip(depths, notes, strict=True)), wording.question.format(**names), answer))
+    return facts
+
+
+def _chat(facts: list[Fact], words: list[str]) -> Chat:
+    lines, used = [], 0
+    for depth, note in sorted(note for fact in facts for note in fact.notes.items()):
+        place = round(depth * len(words))
+        lines += [" ".join(words[used:place]), note]
+        used = place
+    passage = "\n".join(filter(None, [*lines, " ".join(words[used:])]))
+
+    messages: list[Message] = []
+    for fact in facts:
+        messages += [{"role": "user", "content": fact.question}, {"role": "assistant", "content": fact.answer}]
+    messages[0]["content"] = f"{passage}\n\n{facts[0].question}"
+    return Chat(messages)
