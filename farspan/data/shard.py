@@ -36,7 +36,7 @@ class Shard:
         # Of each document's text. Copies that differ only in a final newline or the like have the same one.
         self.hashes = self._map(HASHES, "uint64")
         self.exact_hashes = self._map(EXACT_HASHES, "uint64")  # by which format 1 chose its validation documents
-        self.spans = Spans(self._map(SPANS, "int64") if _has_spans(folder) else np.zeros(0, np.int64))
+        self.spans = Spans(self._map(SPANS, "int64") if (folder / SPANS).exists() else np.zeros(0, np.int64))
 
         self.sources: dict[str, range] = {}  # the numbers of each source's documents, by its name
         self.left_out: dict[str, dict[str, int]] = {}
@@ -110,6 +110,9 @@ def assemble(sources: Sequence[Sequence[Part]], dtype: np.dtype, draft: Path) ->
                 counts["unfit"] += state.unfit
                 counts["problems"] = [*counts["problems"], *state.problems][:MOST_PROBLEMS]
             counted.append(counts)
+    if not (draft / SPANS).stat().st_size:  # a shard of plain text has neither file, as in format 1
+        (draft / SPANS).unlink()
+        (draft / PLACES).unlink()
     require(tokens, "; ".join(_why_empty(parts[0].listing, x) for parts, x in zip(sources, counted, strict=True)))
     return {"dtype": dtype.str, "sources": counted, "digest": _digest(draft, dtype)}
 
@@ -122,11 +125,6 @@ def _copy_places(part: Part, sizes: np.ndarray, places: BinaryIO) -> np.ndarray:
         with (part.folder / PLACES).open("rb") as lines:
             places.writelines(islice(lines, int(conversations)))
     return edges[edges <= sizes.sum()]
-
-
-def _has_spans(folder: Path) -> bool:
-    """Format 1 had no such file."""
-    return (folder / SPANS).exists() and (folder / SPANS).stat().st_size > 0
 
 
 def _why_empty(listing: Listing, counts: Facts) -> str:
@@ -147,7 +145,7 @@ def _digest(folder: Path, dtype: np.dtype) -> str:
             while chunk := file.read(2**20):
                 running.update(np.frombuffer(chunk, stored).astype(hashed).data)
         digest += running.hexdigest()
-    if _has_spans(folder):
+    if (folder / SPANS).exists():
         digest += store.checksum(folder / SPANS)
     return digest
 

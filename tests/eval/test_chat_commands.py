@@ -1,0 +1,77 @@
+"""`--chat` in `eval retrieval` and `generate`."""
+
+import json
+
+import numpy as np
+import pytest
+from chat_styles import expected, tokenizer_of, turns
+from commands import command
+from hf_models import save_random
+
+from farspan import generate
+from farspan.eval import retrieval
+from farspan.eval.tasks import TASKS, Suite
+
+ASKED = [task for task in TASKS if task != "copy"]
+
+
+@pytest.fixture
+def chat_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tokenizer_of("qwen3").save(save_random(tmp_path / "model", changes={"num_hidden_layers": 1}))
+    return "model"
+
+
+@pytest.mark.parametrize("task", ASKED)
+def test_the_user_asks_and_the_assistant_has_the_whole_answer_to_write(task):
+    tokenizer = tokenizer_of("llama3")
+    for prompt in Suite((task,), (700,), (0.0, 1.0), samples=1, chat=True).prompts(tokenizer):
+        asked, answer = (tokenizer.decode(part.tolist()) for part in np.split(prompt.tokens, [prompt.reply]))
+        message = asked.split("user<|end_header_id|>\n\n")[1].split("<|eot_id|>")[0]
+        assert asked.replace(message, "x") == tokenizer.decode(expected("llama3", turns("x", ""))[0][:-1])
+        assert message.endswith("?")
+        assert len(prompt.tokens) == 700
+        for value, span in prompt.answers.items():
+            assert value in answer
+            assert tokenizer.decode(prompt.tokens[span].tolist()).strip() == value
+            assert (value in message) == (prompt.distance is not None)
+
+
+def test_retrieval_is_judged_on_what_the_model_writes(chat_model, monkeypatch):
+    tokenizer = tokenizer_of("qwen3")
+
+    def repeat_the_message(model, prompts, room, stop):
+        asked = tokenizer.decode(prompts[0].tolist())
+        assert asked.endswith("?<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
+        return [prompts[0].tolist()]
+
+    def measure(tasks):
+        grid = "--lengths", 640, "--depths", 0.5, "--samples", 1
+        return json.loads(command("eval", "retrieval", chat_model, "--chat", "--tasks", tasks, *grid, "--json").stdout)
+
+    report = measure("needle")
+    assert (report["scoring"], report["chat"], report["cells"][0]["accuracy"]) == ("generation", True, 0)
+    monkeypatch.setattr(retrieval, "generate", repeat_the_message)
+    report = measure("all")
+    assert {cell["task"]: cell["accuracy"] for cell in report["cells"]} == dict.fromkeys(ASKED, 1)
+    assert not any(control["accuracy"] for control in report["controls"])
+
+
+def test_generate_gives_the_model_the_templates_prompt(chat_model, monkeypatch):
+    given = []
+    monkeypatch.setattr(generate, "stream", lambda model, prompts, *rest: given.extend(prompts) or [])
+    command("generate", chat_model, "--chat", "--system", "Be brief", "--no-think", "--prompt", "Is it?")
+    assert given == [expected("qwen3", turns("Is it?", "", system="Be brief"))[0][:-2]]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("eval retrieval model --chat --tasks copy --lengths 300", "copy asks no question"),
+        ("eval retrieval model --chat --tasks needle --lengths 100", "use a length of at least"),
+        ("generate model --system a --prompt b", "add --chat"),
+        ("generate model data.chat_template=gone.jinja --chat --prompt b", "name a .jinja file"),
+    ],
+)
+def test_mistakes(chat_model, words, said):
+    assert said in command(*words.split(), code=1).stderr
