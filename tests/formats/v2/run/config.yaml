@@ -54,6 +54,8 @@ stages:
     column: text
     encoding: utf-8
     tokenizer: null
+    chat_template: null
+    unfit: refuse
     vocab_size: 270
     length: 32
     validation: 0.01
@@ -158,6 +160,8 @@ stages:
     column: text
     encoding: utf-8
     tokenizer: null
+    chat_template: null
+    unfit: refuse
     vocab_size: 270
     length: 32
     validation: 0.01
