@@ -106,6 +106,19 @@ def chinese(size: int) -> str:
     return codes.astype("<u4").tobytes().decode("utf-32-le")
 
 
+def as_chats(file: Path) -> dict:
+    """The same text as conversations of four turns, of 500 characters each, and the settings that read them."""
+    chats, template = file.with_name("chats.jsonl"), file.with_name("template.jinja")
+    template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}")
+    with chats.open("w", encoding="utf-8") as out:
+        for text in documents(str(file)):
+            for start in range(0, len(text) - 2000, 2000):
+                turns = [text[start + 500 * turn : start + 500 * (turn + 1)] for turn in range(4)]
+                roles = zip(["user", "assistant"] * 2, turns, strict=True)
+                out.write(json.dumps({"messages": [{"role": role, "content": x} for role, x in roles]}) + "\n")
+    return {"path": str(chats), "chat_template": str(template)}
+
+
 def write_kind(kind: str, texts: list[str], size: int, folder: Path) -> dict:
     """About `size` bytes of one kind of text, and the `data` settings that read it. Chinese and DNA are one file."""
     file = folder / ("a.txt" if kind in ("Chinese", "DNA") else "a.jsonl")
@@ -113,6 +126,9 @@ def write_kind(kind: str, texts: list[str], size: int, folder: Path) -> dict:
         file.write_text(chinese(size), encoding="utf-8")
     elif kind == "DNA":
         file.write_bytes(np.random.default_rng(0).choice(np.frombuffer(b"ACGT", np.uint8), size).tobytes())
+    elif kind == "chats":
+        write_corpus(texts, size, file)
+        return as_chats(file)
     else:
         write_corpus(list(documents("stdlib:")) if kind == "code" else texts, size, file)
     return {"path": str(file)}

@@ -174,14 +174,10 @@ class _Walk:
         if (path / ".gitignore").is_file():
             rules = (*rules, (path, _rules(path / ".gitignore")))
         for child in sorted(path.iterdir(), key=os.fsencode):
-            special = child.is_symlink() or not (child.is_file() or child.is_dir())
-            if special or child.is_file():
-                left_out = special or hidden(child.name) or _ignored(child, "", rules)
-                self.ignored += left_out
-                if not left_out:
-                    yield child
-            elif hidden(child.name) or not self._wanted(child) or _ignored(child, "/", rules):
-                self.ignored += sum(len(names) for _, _, names in os.walk(child))
+            if child.is_symlink() or not (child.is_file() or child.is_dir()):
+                self.ignored += 1
+            elif hidden(child.name) or not self._wanted(child) or _ignored(child, rules):
+                self.ignored += _count_files(child)
             else:
                 yield from self.repository(child, rules)
 
@@ -225,8 +221,13 @@ def _rules(file: Path) -> GitIgnoreSpec:
     return GitIgnoreSpec.from_lines(filter(valid, file.read_text("utf-8-sig", "replace").splitlines()))
 
 
-def _ignored(path: Path, ending: str, rules: tuple[tuple[Path, GitIgnoreSpec], ...]) -> bool:
+def _count_files(path: Path) -> int:
+    return sum(len(names) for _, _, names in os.walk(path)) if path.is_dir() else 1
+
+
+def _ignored(path: Path, rules: tuple[tuple[Path, GitIgnoreSpec], ...]) -> bool:
     """As in git, the nearest .gitignore that mentions the path decides."""
+    ending = "/" if path.is_dir() else ""
     for folder, spec in reversed(rules):
         verdict = spec.check_file(path.relative_to(folder).as_posix() + ending).include
         if verdict is not None:
