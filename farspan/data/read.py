@@ -20,10 +20,14 @@ ARCHIVES = ".zip", ".tar", ".tar.gz"
 
 def documents(path: str, column: str = "text", encoding: str = "utf-8") -> Iterator[str]:
     """All the documents under a path, without the empty ones."""
-    for document in Reader(listing(Source(path, column=column, encoding=encoding))):
+    for document in documents_and_conversations(path, column, encoding):
         if isinstance(document, Conversation):
             raise UserError(f"{document.place} holds a conversation, and this command reads plain text; name some")
         yield document
+
+
+def documents_and_conversations(path: str, column: str, encoding: str) -> Iterator[str | Conversation]:
+    yield from Reader(listing(Source(path, column=column, encoding=encoding)))
 
 
 def listing(

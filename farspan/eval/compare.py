@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from farspan import console
@@ -60,10 +61,13 @@ def perplexity(
 def _perplexity(
     model: Candidate, data: str, length: int, context: int | None, max_tokens: int | None
 ) -> dict[str, Any]:
-    from farspan.eval.perplexity import evaluate, passages
+    from farspan.data.read import documents_and_conversations
+    from farspan.eval.perplexity import evaluate, examples
+
+    read = partial(documents_and_conversations, data, model.config.data.column, model.config.data.encoding)
 
     def measure(score: "Scorer", context: int | None) -> dict[str, Any]:
-        pieces = passages(model.documents(data), model.tokenizer, length, max_tokens)
+        pieces = examples(read, model.tokenizer, length, max_tokens)
         # The bar counts targets. Each dp rank scores as many as this one, and a cut context runs each token twice.
         share = score.layout.dp / (2 if context else 1)
         with console.progress() as bar:

@@ -1,7 +1,7 @@
 """Loss on text: overall, by position in the document, and with the context cut short."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import tee
 from typing import Any
@@ -10,9 +10,12 @@ import numpy as np
 import torch
 
 from farspan.batch import NO_TARGET, Batch
+from farspan.data.chat.messages import Unfit
+from farspan.data.chat.render import Rendered
+from farspan.data.chat.tokens import Conversation
 from farspan.data.encode import Encoder
 from farspan.data.tokenizer import Tokenizer
-from farspan.errors import require
+from farspan.errors import UserError, require
 from farspan.eval.scoring import Scorer
 from farspan.kernels.sizes import inference_chunk
 
@@ -41,15 +44,58 @@ def passages(texts: Iterable[str], tokenizer: Tokenizer, length: int, limit: int
                 opened = len(prefix)
 
 
-def _cut_short(passage: np.ndarray, context: int, prefix: int) -> Iterator[tuple[Batch, torch.Tensor]]:
+def examples(
+    read: Callable[[], Iterable[str | Conversation]], tokenizer: Tokenizer, length: int, limit: int | None = None
+) -> Iterator[np.ndarray | Rendered]:
+    """The passages of the plain text and then, if there are any, the conversations, which `read` must give again."""
+    left, has_conversations = limit or math.inf, False
+
+    def texts() -> Iterator[str]:
+        nonlocal has_conversations
+        for document in read():
+            if isinstance(document, str):
+                yield document
+            else:
+                has_conversations = True
+
+    for passage in passages(texts(), tokenizer, length, limit):
+        left -= len(passage) - 1
+        yield passage
+    if not has_conversations:
+        return
+    for document in read():
+        if left <= 0:
+            return
+        if isinstance(document, Conversation):
+            ids, targets = _whole(document, tokenizer, length)
+            yield Rendered(ids, targets & (targets.cumsum() <= left))
+            left -= targets.sum()
+
+
+def _whole(conversation: Conversation, tokenizer: Tokenizer, length: int) -> Rendered:
+    try:
+        rendered, _ = conversation.tokenize(tokenizer)
+    except Unfit as error:
+        raise UserError(f"{conversation.place} {error}") from None
+    size = len(rendered.ids)
+    require(size <= length, f"{conversation.place} has {size:,} tokens and is never cut; use a --length that holds it")
+    return rendered
+
+
+def _cut_short(
+    example: np.ndarray | Rendered, context: int | None, prefix: int
+) -> Iterator[tuple[Batch, torch.Tensor]]:
     """Overlapping windows that give each target from half of `context` to all of it, with their true positions."""
+    passage, targets = example if isinstance(example, Rendered) else (example, np.ones(len(example), bool))
+    predicts, context = torch.from_numpy(np.append(targets[1:], False)), context or len(passage)
     done = 0  # targets
     while done < len(passage) - 1:
         start = max(0, done - (context + prefix) // 2)
         window = Batch.pack([np.concatenate([passage[:prefix], passage[start + prefix : start + context + 1]])])
         places = window.positions + start
         # Dynamic scaling must see the same length as in the whole passage, or more than the context would differ.
-        yield replace(window.scored(places >= done), extents=torch.full_like(places, len(passage))), places
+        window = replace(window, extents=torch.full_like(places, len(passage)))
+        yield window.scored((places >= done) & predicts[places]), places
         done = start + context
 
 
@@ -115,12 +161,12 @@ def _mean(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def evaluate(
-    score: Scorer, documents: Iterable[np.ndarray], context: int | None = None, prefix: int = 0
+    score: Scorer, documents: Iterable[np.ndarray | Rendered], context: int | None = None, prefix: int = 0
 ) -> dict[str, Any]:
     """Each document is scored alone, whole or with at most `context` tokens before a target.
 
     A shortened context keeps the document's first `prefix` tokens, since a model that has them relies on them.
     """
     require(not context or context > prefix + 1, f"a context of {context} is too short; use at least {prefix + 2}")
-    pieces = (piece for document in documents for piece in _cut_short(document, context or len(document), prefix))
+    pieces = (piece for document in documents for piece in _cut_short(document, context, prefix))
     return _report(score, _joined(pieces, inference_chunk(score.device.type == "cuda")))

@@ -1,12 +1,13 @@
-"""`--chat` in `eval retrieval` and `generate`."""
+"""Conversations in `eval` and `generate`."""
 
 import json
 
 import numpy as np
 import pytest
-from chat_styles import expected, tokenizer_of, turns
+import torch
+from chat_styles import expected, tokenizer_of, turns, write
 from commands import command
-from hf_models import save_random
+from hf_models import save_random, their_logits
 
 from farspan import generate
 from farspan.eval import retrieval
@@ -55,6 +56,26 @@ def test_retrieval_is_judged_on_what_the_model_writes(chat_model, monkeypatch):
     report = measure("all")
     assert {cell["task"]: cell["accuracy"] for cell in report["cells"]} == dict.fromkeys(ASKED, 1)
     assert not any(control["accuracy"] for control in report["controls"])
+
+
+def test_perplexity_scores_a_conversation_on_its_targets(chat_model, tmp_path):
+    chat, text = turns("Is it?", "No, it is not.", "Sure?", "Yes"), "the model is warm"
+    write(tmp_path / "held.jsonl", [{"messages": chat}, {"text": text}])
+    plain = [*tokenizer_of("qwen3").encode(text), 0]
+    losses = []
+    for ids, targets in ((plain, [True] * len(plain)), expected("qwen3", chat)):
+        each = torch.nn.functional.cross_entropy(
+            their_logits(chat_model, ids)[:-1], torch.tensor(ids[1:]), reduction="none"
+        )
+        losses += each[torch.tensor(targets[1:])].tolist()
+
+    words = "eval", "perplexity", chat_model, "--data", "held.jsonl", "--json", "--length"
+    report = json.loads(command(*words, 99, "--context", 8).stdout)
+    assert report["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert report["tokens"] == report["truncated"]["tokens"] == len(losses)
+    limited = json.loads(command(*words, 99, "--max-tokens", len(plain) + 1).stdout)
+    assert limited["loss"] == pytest.approx(np.mean(losses[: len(plain) + 1]), rel=1e-5)
+    assert "held.jsonl line 1 has" in command(*words, 20, code=1).stderr
 
 
 def test_generate_gives_the_model_the_templates_prompt(chat_model, monkeypatch):
