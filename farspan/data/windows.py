@@ -7,6 +7,7 @@ tokens, they are spliced. That is exact for BPE, in which a sequence is right if
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from farspan.errors import require
@@ -40,6 +41,20 @@ class _Window:
 
 def encode(raw: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
     """Runs of ids that together are those of the whole text."""
+    return (window.ids[tokens] for window, tokens in _spliced(raw, text))
+
+
+def encode_with_offsets(raw: tokenizers.Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids [T], and the characters [T, 2] at which each starts and ends."""
+    ids, offsets = [], []
+    for window, tokens in _spliced(raw, text):
+        ids.append(np.array(window.ids[tokens], np.int64))
+        offsets.append(window.start + np.array(window.encoding.offsets[tokens], np.int64).reshape(-1, 2))
+    return np.concatenate(ids), np.concatenate(offsets)
+
+
+def _spliced(raw: tokenizers.Tokenizer, text: str) -> Iterator[tuple[_Window, slice]]:
+    """Each window, with the tokens that are taken from it."""
     size = WINDOW if isinstance(raw.model, tokenizers.models.BPE) else len(text)
     left, given = _Window(raw, text, 0, size), 0
     while left.end < len(text):
@@ -47,11 +62,11 @@ def encode(raw: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
         if seam - OVERLAP > given:
             right = _Window(raw, text, left.place(len(left.ids) - OVERLAP), left.end + WINDOW)
             if (match := _match(left, seam, right, text)) is not None:
-                yield left.ids[given:seam]
+                yield left, slice(given, seam)
                 left, given = right, match
                 continue
         left = _Window(raw, text, left.start, 2 * left.end - left.start)
-    yield left.ids[given:]
+    yield left, slice(given, None)
 
 
 def _match(left: _Window, seam: int, right: _Window, text: str) -> int | None:

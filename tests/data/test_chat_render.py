@@ -7,6 +7,7 @@ import tokenizers
 import transformers
 from chat_styles import SMOLLM2, STYLES, expected, tokenizer_of, turns
 
+from farspan.data import windows
 from farspan.data.chat.messages import Unfit, parse
 from farspan.data.chat.render import Renderer
 from farspan.data.chat.template import Template, with_templates
@@ -66,6 +67,14 @@ def test_ids_and_targets_equal_an_independent_rendering(name, theirs):
         ids, targets = renderer.render(parse({"messages": messages, "tools": tools}))
         assert ids.tolist() == theirs[name].apply_chat_template(messages, tools or None)["input_ids"], messages
         assert (ids.tolist(), targets.tolist()) == expected(name, messages, tools), messages
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_a_long_conversation_is_tokenized_in_windows_with_the_same_result(name, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW", 1500)
+    rng = random.Random(0)
+    messages = turns(*(" ".join(rng.choices(TEXTS, k=rng.choice([1, 3, 200]))) for _ in range(60)))
+    assert render(tokenizer_of(name), messages=messages) == expected(name, messages)
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -186,7 +195,7 @@ def test_a_template_that_cannot_work_is_refused(template, words):
 
 def test_the_template_runs_twice_however_many_turns_there_are(monkeypatch):
     renderer, runs, real = Renderer(tokenizer_of("qwen3")), [], Template.__call__
-    monkeypatch.setattr(Template, "__call__", lambda *given, **options: runs.append(1) or real(*given, **options))
+    monkeypatch.setattr(Template, "__call__", lambda *given: runs.append(1) or real(*given))
     _, targets = renderer.render(parse({"messages": turns(*["a", "b"] * 500)}))
     assert (len(runs), targets.sum()) == (2, 1000)
 

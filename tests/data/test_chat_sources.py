@@ -180,6 +180,8 @@ def test_held_out_conversations_are_whole_and_known_in_any_form():
         ({"messages": [{"role": "user", "text": "a"}]}, "has no `content` in message 1"),
         ({"messages": turns([{"type": "image"}], "b")}, "has {'type': 'image'} in message 1"),
         ({"messages": turns("\ud800", "b")}, "holds .* half of a surrogate pair"),
+        ({"messages": turns("a", "b"), "tools": '[{"a":' * 400 + "1" + "}]" * 400}, "is nested too deeply"),
+        ({"messages": turns("a", "b"), "chat_template_kwargs": {"messages": 1}}, "is refused by the chat template"),
         ({"messages": ["a", "b"]}, "has .* make that a list of objects"),
         ({"input_ids": [5, 6, 7], "labels": [-100] * 3}, "has no target"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "has a label that is not its token"),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from farspan.data import windows
 from farspan.data.tokenizer import Tokenizer
 
 # Random, so that no message holds it, and plain letters and digits, which `tojson` and the like leave alone.
@@ -61,8 +62,8 @@ class ControlTokens:
 
     def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The ids [T], and the characters [T, 2] at which each starts and ends."""
-        (encoding,) = self._raw.encode_batch([text], add_special_tokens=False)  # this call lets other threads run
-        return self._true_ids[encoding.ids], np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        ids, offsets = windows.encode_with_offsets(self._raw, text)
+        return self._true_ids[ids], offsets
 
 
 def _like(token: tokenizers.AddedToken, content: str, special: bool) -> tokenizers.AddedToken:

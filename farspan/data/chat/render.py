@@ -81,22 +81,22 @@ class Renderer:
     def prompt(self, messages: list[Message], **options: Any) -> list[int]:
         """The ids after which the assistant answers."""
         prepared = list(map(self._prepared, messages))
-        text = self._text(prepared, prompting=True, **options)
+        text = self._text(prepared, options, prompting=True)
         # Some templates keep a system message only in a prompt, so this one is looked at itself.
-        if self._loses_system(prepared) and text == self._text(prepared[1:], prompting=True, **options):
+        if self._loses_system(prepared) and text == self._text(prepared[1:], options, prompting=True):
             raise Unfit(SYSTEM_DROPPED)
         return self._ids(text)
 
     def frame(self, **options: Any) -> tuple[list[int], list[int]]:
         """The ids before and after the text of a prompt's only message."""
-        before, _, after = self._text([ASKED], prompting=True, **options).partition(QUESTION)
+        before, _, after = self._text([ASKED], options, prompting=True).partition(QUESTION)
         return self._ids(before), self._ids(after)
 
     def _ids(self, text: str) -> list[int]:
         return self.control.encode(text)[0].tolist()
 
-    def _text(self, messages: list[Message], prompting: bool = False, **options: Any) -> str:
-        return self.control.resolve(self.template(messages, prompting, **options))
+    def _text(self, messages: list[Message], options: dict[str, Any] | None = None, prompting: bool = False) -> str:
+        return self.control.resolve(self.template(messages, options or {}, prompting))
 
     def _prepared(self, message: Message) -> Message:
         if has_parts(message) and not self._takes_parts:
@@ -112,7 +112,7 @@ class Renderer:
         marked = list(messages)
         for number in numbers:
             marked[number] = _marked(messages[number], f"Z{NONCE}m{number}Z")
-        pieces = MARK.split(self._text(marked, **options))
+        pieces = MARK.split(self._text(marked, options))
         texts, found = pieces[::2], map(int, pieces[1::2])
         marks = dict(zip(found, np.cumsum([len(text) for text in texts[:-1]]).tolist(), strict=True))
 
@@ -121,7 +121,7 @@ class Renderer:
                 role = messages[number]["role"]
                 raise Unfit(f"has a {role} message that the chat template drops; {OTHER_TEMPLATE}")
         text = "".join(texts)
-        if text != self._text(messages, **options):
+        if text != self._text(messages, options):
             raise Unfit(f"has a message whose end the chat template rewrites; {OTHER_TEMPLATE}")
         return text, marks
 

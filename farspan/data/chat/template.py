@@ -72,7 +72,7 @@ class Template:
             "or to the chat model whose template it should take",
         )
 
-    def __call__(self, messages: list[Message], prompting: bool = False, **options: Any) -> str:
+    def __call__(self, messages: list[Message], options: dict[str, Any], prompting: bool) -> str:
         """With `prompting`, the text ends with what opens the assistant's next turn."""
         from transformers.utils.chat_template_utils import render_jinja_template  # takes over a second
 

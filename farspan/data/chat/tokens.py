@@ -31,9 +31,11 @@ class Conversation:
         try:
             identity = json.dumps([chat.messages, chat.options], ensure_ascii=False, sort_keys=True, default=str)
             encoded = identity.encode()
+            return renderer_of(tokenizer).render(chat), encoded
         except UnicodeEncodeError as error:
             raise Unfit(f"holds {identity[error.start]!a}, half of a surrogate pair; mend the record") from None
-        return renderer_of(tokenizer).render(chat), encoded
+        except RecursionError:
+            raise Unfit("is nested too deeply; mend the record") from None
 
     @property
     def text(self) -> str:
