@@ -11,7 +11,7 @@ import cpuinfo
 from benchmarks.step import row
 from farspan import console
 
-PARTS = ["attention", "train", "inference", "prepare", "commands", "scripts", "parallel"]
+PARTS = ["attention", "train", "inference", "prepare", "commands", "parallel"]
 PARTS += ["recompute", "balance", "long", "chunks", "sft", "memory", "plan"]
 UNTIMED = ["balance", "memory"]
 

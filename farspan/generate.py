@@ -143,8 +143,9 @@ class Continuation:
             row.extents.add_(max_tokens)
             cache = Cache(row.bounds)
             # Only the last token needs an output, and `step` gives it.
-            for cache.chunk in chunks(range(len(row) - 1), inference_chunk(device.type == "cuda")):
-                model(row.piece(cache.chunk.start, cache.chunk.stop).to(device), cache, None)
+            for chunk in chunks(range(len(row) - 1), inference_chunk(device.type == "cuda")):
+                cache.chunk = chunk
+                model(row.piece(chunk.start, chunk.stop).to(device), cache, head=None)
             for block in model.blocks:
                 self.cache.adopt(index, cache, cast(Block, block).attention.spec(device, model.dtype))
 

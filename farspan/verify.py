@@ -59,13 +59,13 @@ def reduced(config: Config, world: int) -> list[Config]:
 
 
 def documents(config: Config) -> list[list[np.ndarray]]:
-    """Rows by turns: documents that lie across the cuts, and one so short that most ranks hold only padding."""
+    """Rows of documents that lie across the cuts. The last is so short that most ranks hold only padding."""
     length, rng = config.data.length, np.random.default_rng(0)
     rows = []
     for number in range(config.train.rows):
         short = 1 + (7 * number + 5) % (length // 8)
         long = length * 3 // 5
-        lengths = [length // 5] if number % 2 else [1, short, long, length - 1 - short - long]
+        lengths = [length // 5] if number == config.train.rows - 1 else [1, short, long, length - 1 - short - long]
         rows.append([rng.integers(0, config.model.vocab_size, n) for n in lengths])
     return rows
 

@@ -29,6 +29,7 @@ class Scorer:
     lockstep: bool = False  # under ZeRO-3, every rank must make the same forward passes
     shelf: Shelf = field(default_factory=Shelf)  # where earlier keys wait
     advance: Callable[[int], None] = lambda _: None  # is told of the tokens in each chunk that this rank has finished
+    chunk: int | None = None  # tokens in a pass, over all sp ranks; training gives its own, so that its buffers serve
 
     def __call__(self, rows: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
         """Each row with its `token_scores` [T, 2] on the host: the loss, and whether the target was the top guess.
@@ -54,18 +55,19 @@ class Scorer:
         self.shelf.clear()
         cache = Cache(row.bounds, self.shelf)
         attend = chunk_attention(cache, layout, Traffic())
-        size = inference_chunk(self.device.type == "cuda") * layout.sp
-        for cache.chunk in chunks(range(len(row)), size, layout.sp):
-            own = shards(cache.chunk, layout.sp)[layout.sp_rank]
+        size = self.chunk or inference_chunk(self.device.type == "cuda") * layout.sp
+        for chunk in chunks(range(len(row)), size, layout.sp):
+            cache.chunk = chunk
+            own = shards(chunk, layout.sp)[layout.sp_rank]
             piece = row.piece(own.start, own.stop).to(self.device)
-            chunk_targets = row.targets[cache.chunk.start : cache.chunk.stop]
+            chunk_targets = row.targets[chunk.start : chunk.stop]
             if self.lockstep or (chunk_targets != NO_TARGET).any():
-                wanted = wanted_tokens(row, cache.chunk, own, self.device)
+                wanted = wanted_tokens(row, chunk, own, self.device)
                 scored = wanted.rows if wanted else torch.arange(len(own), device=self.device)
                 head = partial(token_scores, targets=piece.targets[scored])
                 scores[own.start + scored.cpu()] = self.model(piece, attend, head, wanted).cpu()
             else:
-                self.model(piece, attend, None)
-            self.advance(len(cache.chunk))
+                self.model(piece, attend, head=None)  # only fills the cache
+            self.advance(len(chunk))
         self.shelf.clear()
         return scores

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Layer kinds, evaluation and stages each add variants. Under fullgraph, one too many would end a run.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
+    # A recomputed layer must get the variant that its forward pass had, and not one that was compiled since.
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     return torch.compile(function)
 
 

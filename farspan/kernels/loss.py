@@ -52,7 +52,7 @@ def _loss_and_gradient(
         is_target = torch.arange(logits.shape[1], device=logits.device) == index
         gradient = gradient - (1 - share) * is_target
     else:
-        gradient.scatter_add_(1, index, gradient.new_full(index.shape, share - 1))
+        gradient.scatter_add_(1, index, gradient.new_full(index.shape, -(1 - share)))
     return loss, gradient.to(logits.dtype)
 
 

@@ -89,8 +89,9 @@ def attend_at(
     # With nothing wanted here, one query still runs: other ranks and chunks wait for this one's backward pass.
     for run in runs or [queries[:1]]:
         rows = relative(run, queries)
-        keys = len(k) - (queries.stop - run.stop)
-        out[rows] = attend_run(run, q[rows], k[:keys], v[:keys])
+        later_tokens = queries.stop - run.stop
+        seen = slice(0, len(k) - later_tokens)
+        out[rows] = attend_run(run, q[rows], k[seen], v[seen])
     return out
 
 
@@ -106,11 +107,13 @@ def sink_parts(bounds: Sequence[int], queries: range, keys: int, spec: Attention
     """
     if not spec.sink_tokens or spec.window is None:
         return
+    origin = queries.stop - keys  # the token of the first key, if none is skipped
     first_document = bisect_right(bounds, queries.start) - 1
     last_document = bisect_right(bounds, queries.stop - 1) - 1
     for index in range(first_document, last_document + 1):
         document = bounds[index]
-        first_key = max(0, keys - (queries.stop - document))  # 0 if the keys skip from the sink tokens to the window
+        # If the keys skip from a document's sink tokens to the window, those tokens are the first keys.
+        first_key = max(0, document - origin)
         all_left = document + spec.window + spec.sink_tokens
         leaving = overlap(queries, range(document + spec.window, min(all_left, bounds[index + 1])))
         later = overlap(queries, range(all_left, bounds[index + 1]))

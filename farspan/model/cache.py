@@ -138,15 +138,15 @@ class Cache:
             return partial(self._blocks, segments, continuing) if segments and continuing else None
 
         visit = Segment(spec.layer, chunk)
-        first_pass = self.keep_outputs and not torch.is_grad_enabled()
+        stores_outputs = self.keep_outputs and not torch.is_grad_enabled()
         memo = spec.memo
-        if first_pass:
+        if stores_outputs:
             memo = {}
         elif visit in self._outputs:
             memo = self._stored_outputs(visit)
         k, v = own
         out = attend_at(bounds, start, q, k, v, replace(spec, memo=memo), stored)
-        if first_pass and memo:
+        if stores_outputs and memo:
             self._store_outputs(visit, memo)
         return out
 
@@ -162,17 +162,19 @@ class Cache:
 
     def _blocks(self, segments: list[Segment], queries: range, with_gradients: bool) -> Iterator[StoredBlock]:
         """The segments as the kernel takes them. `queries` are the first of the call."""
-        groups: list[list[Hashable]] = [[segment] for segment in segments]
-        for group, segment in zip(groups, segments, strict=True):
+        names: list[list[Hashable]] = [[segment] for segment in segments]
+        for own_names, segment in zip(names, segments, strict=True):
             if with_gradients and segment.gradient in self.shelf:
-                group.append(segment.gradient)
-        for segment, (rows, *so_far) in zip(segments, self.shelf.stream(groups), strict=True):
+                own_names.append(segment.gradient)
+        for segment, fetched in zip(segments, self.shelf.stream(names), strict=True):
+            rows = fetched[0]
             mask = Mask.block(len(queries), len(segment.tokens))
             part = Part(slice(0, len(queries)), slice(None), mask, distance=queries.start - segment.tokens.stop)
             if not with_gradients:
                 yield StoredBlock(part, rows, None)
                 continue
-            gradient = so_far[0] if so_far else torch.zeros_like(rows, dtype=wide(rows.dtype))
+            has_gradient = len(fetched) == 2
+            gradient = fetched[1] if has_gradient else torch.zeros_like(rows, dtype=wide(rows.dtype))
             yield StoredBlock(part, rows, gradient)
             self.shelf.put(segment.gradient, gradient)
 

@@ -130,13 +130,15 @@ class Block(nn.Module):
         self, x: Tensor, tables: PositionTables, attend: Attend, spec: AttentionSpec, wanted: Wanted | None
     ) -> Tensor:
         q, k, v = self._by_token(Block.before_attention, x, *tables)
-        if wanted is NO_TOKENS:
+        if wanted is None:
+            (x,) = self._by_token(Block.after_attention, x, attend(q, k, v, spec))
+            return x
+        if not len(wanted.rows):  # only this layer's keys are needed, for a cache
             attend(q[:0], k, v, spec)
             return x[:0]
+        # The number of wanted tokens changes from pass to pass, so they are not worth compiling for.
         attended = attend(q, k, v, spec)
-        if wanted:
-            x, attended = x[wanted.rows], attended[wanted.rows]
-        (x,) = self._by_token(Block.after_attention, x, attended)
+        (x,) = ops(x).by_token(self.after_attention, x[wanted.rows], attended[wanted.rows])
         return x
 
     def before_attention(self, x: Tensor, *tables: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,6 +152,7 @@ class Block(nn.Module):
         return (x,)
 
     def _by_token(self, half: Callable[..., Sequence[Tensor]], x: Tensor, *more: Tensor | None) -> Sequence[Tensor]:
+        """Run one of the halves. It gives a tuple, each tensor of which has a row for each token."""
         # Compiling waits until here: while a model is built, ZeRO-3 replaces functions that the compiler remembers.
         half = compiled(half) if self.compiles else half
         return ops(x).by_token(partial(half, self), x, *more)

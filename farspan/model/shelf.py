@@ -69,7 +69,10 @@ class _OffDevice(Shelf):
         super().__init__()
         self.device = device
         self._copier = ThreadPoolExecutor(1)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = None
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device)
+            self._copier.submit(torch.cuda.set_device, device).result()  # a new thread would otherwise open card 0
         self._writes: deque[Future[None]] = deque()
 
     def put(self, name: Hashable, tensor: Tensor) -> None:
@@ -140,6 +143,12 @@ class HostShelf(_OffDevice):
     def clear(self) -> None:
         super().clear()
         self._copier.submit(self._copies.clear).result()
+
+    def close(self) -> None:
+        super().close()
+        self._copies.clear()
+        if self.device.type == "cuda":
+            torch._C._host_emptyCache()  # torch keeps pinned blocks by size, and the next stage may want others
 
     def _write(self, name: Hashable, tensor: Tensor) -> None:
         if name not in self._copies:

@@ -206,13 +206,26 @@ def shelved(config: Config, machine: Machine, budget: Budget) -> int:
     local_gradients = sum(min(tokens, reach + chunk) for reach in reaches)
     if config.parallel.offload_keys not in (None, "host"):  # a file does not reuse what is freed
         local_gradients = local_keys
+    own_chunk, own_tokens = chunk // config.parallel.sp, tokens // config.parallel.sp
+    pinned = machine.gpu and config.parallel.offload_keys == "host"
     total = width * (size * (full_keys + local_keys) + 4 * (full_keys + local_gradients))
-    own_tokens = tokens // config.parallel.sp
+    if pinned:
+        total = _pinned(total, block=chunk * width)
     if budget.keep_outputs:
-        total += repeated_full_layers(config) * own_tokens * model.heads * (model.head_dim * size + 4)
+        outputs = repeated_full_layers(config) * own_tokens * model.heads * (model.head_dim * size + 4)
+        total += _pinned(outputs, block=own_chunk * model.heads * model.head_dim) if pinned else outputs
     if config.train.distill:  # the teacher's last hidden states, and its keys if all its layers are full
         total += size * (own_tokens * model.dim + model.layers * tokens * width)
     return total
+
+
+def _pinned(total: int, block: int) -> int:
+    """torch rounds each pinned block up to a power of two.
+
+    >>> _pinned(800, block=80), _pinned(640, block=64)
+    (1280, 640)
+    """
+    return total * 2 ** (block - 1).bit_length() // block
 
 
 def _keys_on_device(config: Config, machine: Machine, budget: Budget, size: int) -> float:

@@ -29,6 +29,7 @@ from farspan.model.weights import Weights
 from farspan.parallel import ranks
 from farspan.plan import compute
 from farspan.train import room
+from farspan.train.order import InOrder
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 TORCH_LINEAR = F.linear
@@ -106,6 +107,7 @@ class Engine:
             self.model, self._zero, _, _ = self._deepspeed.initialize(
                 model=decoder, optimizer=self._adam, config=settings
             )
+        self._in_order = self._fix_gradient_order()
         self._start_adam()
         if weights:
             self.load_weights(weights)
@@ -117,7 +119,8 @@ class Engine:
     def _decoder(self, settings: dict[str, Any]) -> Decoder:
         """Without values, and on the device from the start. Under ZeRO-3 no rank ever has it whole."""
         stage3 = self.config.parallel.zero == 3
-        with self._deepspeed.zero.Init(config_dict_or_path=settings) if stage3 else torch.device("meta"):
+        building = self._deepspeed.zero.Init(config_dict_or_path=settings) if stage3 else torch.device("meta")
+        with building:
             decoder = Decoder(self.config.model, self.compile)
             if self.config.train.lora.rank:
                 lora.add_adapters(decoder, self.config.train.lora)
@@ -139,8 +142,9 @@ class Engine:
             decay = train.weight_decay if len(shape) == 2 else 0.0
             # DeepSpeed lays a group's weights end to end, and compiled kernels assume that each starts on 16 bytes.
             # So a weight whose size would shift the next one has a group to itself.
-            alone = shape.numel() * self.dtype.itemsize % 16 != 0
-            groups.setdefault((decay, name if alone else ""), []).append(parameter)
+            shifts_the_next = shape.numel() * self.dtype.itemsize % 16 != 0
+            group = name if shifts_the_next else "shared"
+            groups.setdefault((decay, group), []).append(parameter)
         listed = [{"params": parameters, "weight_decay": decay} for (decay, _), parameters in groups.items()]
         return torch.optim.AdamW(listed, betas=(train.beta1, train.beta2), fused=True)
 
@@ -148,6 +152,7 @@ class Engine:
         """Add the gradient of `loss`. The ranks' gradients are averaged. `last` marks a step's final call."""
         self.model.set_gradient_accumulation_boundary(last)
         self.model.backward(loss, scale_wrt_gas=False)
+        assert not self._in_order or self._in_order.is_idle, "every parameter gets a gradient in every pass"
 
     def step(self, lr: float) -> float:
         """The gradient's norm before clipping. If that is not finite, nothing has changed."""
@@ -155,7 +160,8 @@ class Engine:
             group["lr"] = lr
         self.model.step()
         norm = math.inf if self._zero.overflow else float(self.model.get_global_grad_norm())
-        self.updates += math.isfinite(norm)
+        if math.isfinite(norm):
+            self.updates += 1
         return norm
 
     def whole(self, moment: str | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -187,6 +193,18 @@ class Engine:
         F.linear = TORCH_LINEAR  # ZeRO-3 puts its own there
         self.__dict__.clear()
         gc.collect()
+
+    def _fix_gradient_order(self) -> InOrder | None:
+        """ZeRO-1 and 2 fill their buckets in the order in which gradients arrive, and take it to be every rank's.
+
+        Autograd promises no such thing where the ranks' graphs differ, as when only one skips tokens with no target.
+        They would then sum the gradients of different parameters. ZeRO-3 reduces a block in one fixed order.
+        """
+        if not isinstance(self._zero, self._deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
+            return None
+        last_layer_first = list(self.parameters.values())[::-1]
+        self._zero.process_gradients = InOrder(last_layer_first, self._zero.process_gradients)
+        return self._zero.process_gradients
 
     def _start_adam(self) -> None:
         # Adam makes its state in its first step, but a resume fills it before that and a skipped step never gets there.

@@ -56,45 +56,46 @@ def _train_leg(run: Run, leg: Leg, engine: Engine, logger: Logger, stop: Stop) -
     """True if asked to stop. A leg ends with a checkpoint, and the next one starts from it as a resume would."""
     config, progress, health = leg.config, run.progress, run.progress.health
     rows = Rows(run.corpora[progress.stage], config, progress.place, leg.weights)
-    place = progress.place = rows.place
+    progress.place = rows.place
     preflight.announce(leg, rows, engine.device)
     teacher, vocab_size = _teacher(config), config.model.vocab_size or 0
     if teacher and health.ceiling is None:  # a loss against the teacher gives no scale for one against the text
-        health.allow(divergence.probe(_scorer(engine), rows, place.rows), vocab_size)
+        health.allow(divergence.probe(_scorer(engine), rows, progress.place.rows), vocab_size)
 
     machine.peak_flops(engine.device, engine.dtype)  # measured once, while the device has room for it
-    numbers = range(place.rows, place.rows + config.train.rows)
-    work = fetch(engine, rows.train, numbers)
+    row_numbers = range(progress.place.rows, progress.place.rows + config.train.rows)
+    work = fetch(engine, rows.train, row_numbers)
     while progress.stage_step < leg.until:
         began = time.perf_counter()
         lr = leg.schedule.rate(progress.stage_step + 1)
         own_loss = accumulate(engine, work, teacher, logger.within_step)
-        next_numbers = range(numbers.stop, numbers.stop + config.train.rows)
-        next_work = fetch(engine, rows.train, next_numbers)  # while the GPU is busy
+        next_row_numbers = range(row_numbers.stop, row_numbers.stop + config.train.rows)
+        next_work = fetch(engine, rows.train, next_row_numbers)  # while a GPU may still be busy
         norm = engine.step(lr)
         (loss,) = ranks.reduce([own_loss.item()])
 
-        progress.advance(len(numbers), sum(map(rows.tokens, numbers)), skipped=not math.isfinite(norm))
+        progress.advance(len(row_numbers), sum(map(rows.tokens, row_numbers)), skipped=not math.isfinite(norm))
         progress.metrics = _metrics(engine, progress, work, loss, norm, lr, began)
         health.note(loss, norm, vocab_size)
 
-        stopping = bool(ranks.reduce([bool(stop.reason())])[0])
-        saving = stopping or progress.stage_step == leg.until or progress.step % config.train.save_every == 0
+        stop_reasons = [reason for reason in ranks.gather(stop.reason()) if reason]
+        saving = stop_reasons or progress.stage_step == leg.until or progress.step % config.train.save_every == 0
+        fault = ""
         if health.bad_in_a_row >= config.train.max_skipped:
             fault = f"{health.bad_in_a_row} steps in a row had a wild loss or a non-finite gradient"
-        else:
-            fault = _save(run, engine, rows, numbers.start, logger) if saving else ""
+        elif saving:
+            fault = _save(run, engine, rows, row_numbers.start, logger)
         if fault:
             logger.log(progress.metrics)
             divergence.fail(run, fault)
 
         pictures = _evaluate(run, engine, rows) if _evaluation_is_due(run, config) else {}
         logger.log(progress.metrics, pictures)
-        if stopping:
-            console.say(f"stopped by {next(filter(None, ranks.gather(stop.reason())), 'request')}")
+        if stop_reasons:
+            console.say(f"stopped by {stop_reasons[0]}")
             stop.file.unlink(missing_ok=True)
             return True
-        numbers, work = next_numbers, next_work
+        row_numbers, work = next_row_numbers, next_work
     return False
 
 
@@ -133,7 +134,7 @@ def _teacher(config: Config) -> Decoder | None:
 
 def _scorer(engine: Engine) -> Scorer:
     lockstep = engine.config.parallel.zero == 3
-    return Scorer(engine.model, engine.device, engine.layout, lockstep, engine.shelf)
+    return Scorer(engine.model, engine.device, engine.layout, lockstep, engine.shelf, chunk=engine.config.train.chunk)
 
 
 def _metrics(

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import launching
@@ -154,4 +155,4 @@ def test_a_mistake_is_answered_before_torch_is_imported(model, arguments):
     log = launching.run([sys.executable, "-X", "importtime", "-m", "farspan", *words], ok=False).stderr
     assert log.splitlines()[-1].startswith("Error: ")
     assert "Traceback" not in log
-    assert "torch" not in log
+    assert "click" in log and not re.search(r"\| +torch$", log, re.M)

@@ -1,6 +1,7 @@
 """Imported for its effect on the environment."""
 
 import os
+from pathlib import Path
 
 # Keep wandb and the ranks on this machine, and give each of the parallel test workers one core.
 os.environ.update(
@@ -14,3 +15,5 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
+_paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -117,7 +118,7 @@ def test_the_start_up_check_catches_a_window_off_by_one(monkeypatch):
     forward = cpu.forward
 
     def wider(q, k, v, mask, slopes):
-        return forward(q, k, v, type(mask)(mask.bounds, mask.queries, mask.window + 1), slopes)
+        return forward(q, k, v, replace(mask, window=mask.window and mask.window + 1), slopes)
 
     monkeypatch.setattr(cpu, "forward", wider)
     with pytest.raises(UserError, match="off the reference"):

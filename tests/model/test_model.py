@@ -133,8 +133,8 @@ def test_the_compiled_step_is_exact_and_does_not_recompile_for_new_documents():
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     assert max(compare(config, rows)["errors"].values()) < 1e-5
-    # The halves of a layer and the loss; then the last two again, for any number of targets.
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 5
+    # The halves of a layer and the loss; then the loss again, for any number of targets.
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4
 
 
 def test_a_frequent_tokens_gradient_does_not_stall_in_bf16(either_library):

@@ -169,7 +169,8 @@ def test_every_rank_saves_and_stops(job, tmp_path, stop):
 def test_ctrl_c_waits_for_a_long_save_and_ranks_keep_to_what_they_were_given(job, tmp_path):
     command = deepspeed(2, ROOT / "tests/helpers/watched_train.py", job, f"run.dir={tmp_path}", *ENDLESS)
     env = {"CUDA_VISIBLE_DEVICES": "40,50,60", "FACTS": str(tmp_path / "facts")}
-    with training(command, tmp_path, env) as process:
+    # As in a terminal. A shell that runs the tests in the background makes them ignore Ctrl-C.
+    with training(command, tmp_path, env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         os.killpg(process.pid, signal.SIGINT)
     assert_saved_at_its_last_step(tmp_path)
     assert json.loads((tmp_path / "facts").read_text()) == {"cards": "40,50", "least timeout": 3600}

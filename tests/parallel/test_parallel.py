@@ -55,6 +55,7 @@ CASES = {
     2: [
         *grid(2),
         *chunk_grid(2),
+        *(f"reordered parallel.zero={zero} model.pattern=F" for zero in (1, 2)),
         *(f"parallel.zero={zero} {AS_ON_A_GPU}" for zero in (1, 2, 3)),
         *(f"parallel.zero={zero} parallel.sp=2 model.pattern=LF {LORA} {EXTRAS}" for zero in (1, 2, 3)),
         f"parallel.zero=3 {LORA} {CHUNKED} train.recompute=true model.pattern=FL {SINKS}",
@@ -88,6 +89,7 @@ CASES = {
     ],
 }
 FAULTS = [
+    "reordered unordered parallel.zero=2 model.pattern=L",
     "parallel.sp=2 model.pattern=L factor",
     "parallel.sp=2 model.pattern=L halo",
     f"{CHUNKED} parallel.offload_keys=FOLDER model.pattern=LF offloaded",

@@ -62,6 +62,7 @@ def test_the_planned_peak_is_near_a_real_runs(tmp_path):
         f"run.dir={tmp_path / 'run'}",
         "--json",
     )
+    run(farspan("prepare", *settings))  # the plan is of training
     planned, real = (
         json.loads(run(farspan(*x, *settings)).stdout)["peak_memory_bytes"]
         for x in (["plan", "--device=cpu"], ["train"])

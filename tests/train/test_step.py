@@ -55,7 +55,9 @@ def step(engine, row):
     return dict(engine.whole("exp_avg"))
 
 
-@pytest.mark.parametrize("settings", ["train.recompute=true", "train.chunk=16", "train.chunk=16 train.recompute=true"])
+@pytest.mark.parametrize(
+    "settings", ["train.recompute=true", "train.chunk=16", "train.chunk=16 train.recompute=true parallel.zero=3"]
+)
 @pytest.mark.parametrize("room", [True, False])
 def test_full_attention_runs_forward_once_where_there_is_room(engine_of, forward_pairs, monkeypatch, settings, room):
     if not room:
