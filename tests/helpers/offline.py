@@ -17,3 +17,4 @@ os.environ.update(
 )
 _paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of those processes would compile farspan afresh
