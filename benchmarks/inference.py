@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import farspan
-from benchmarks.scripts import SMOL, random_model
 from benchmarks.step import row
 from farspan import store
 from farspan.config.load import load_config
@@ -28,10 +27,13 @@ from farspan.data.tokenizer import Tokenizer
 from farspan.eval import perplexity, retrieval, tasks
 from farspan.eval.scoring import Scorer
 from farspan.generate import Continuation
+from farspan.hf.choose import choose
 from farspan.hf.export import export
+from farspan.hf.settings import to_config
 
 CPU = torch.device("cpu")
 STEPS, BATCH = 32, 8  # of decoding
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 Row = dict[str, Any]
 
 
@@ -120,6 +122,16 @@ def their_model(folder: Path, dtype: Any = torch.float32) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
 
 
+def save_small(folder: Path, tokenizer: Tokenizer) -> None:
+    """The recipe `small` with random weights."""
+    model = load_config("small", ["model.vocab_size=${data.vocab_size}"]).model
+    config = transformers.AutoConfig.for_model(**to_config(choose(model), model))
+    transformers.AutoModelForCausalLM.from_config(config, dtype="float32").save_pretrained(folder)
+    tokenizer.save(folder)
+    for file in folder.iterdir():  # or the disk would be busy with them later
+        store.sync(file)
+
+
 def file_cases(name: str, folder: Path) -> Iterator[Row]:
     def written(write: Callable[[Path], Any]) -> None:
         with tempfile.TemporaryDirectory() as out:
@@ -152,7 +164,7 @@ def run(quick: bool, text: str) -> list[dict]:
     texts = list(documents(text))
     tokenizer, rows = Tokenizer.train([], 257), []
     with tempfile.TemporaryDirectory() as name:
-        random_model(Path(name), "small", "float32", tokenizer)
+        save_small(Path(name), tokenizer)
         for length in (1024,) if quick else (1024, 16384):
             rows += model_cases("small", Path(name), tokenizer, tasks.haystack(tokenizer, length, texts), length)
         rows += file_cases("small", Path(name))
