@@ -35,20 +35,25 @@ class Batch:
         """The documents end to end, padded to `length` if they fall short of it."""
         parts = [np.asarray(document, dtype=np.int64) for document in documents]
         used = sum(map(len, parts))
-        parts += [np.zeros(min(PADDING_RUN, length - start), np.int64) for start in range(used, length, PADDING_RUN)]
+        for start in range(used, length, PADDING_RUN):
+            parts.append(np.zeros(min(PADDING_RUN, length - start), np.int64))
+        tokens = np.concatenate(parts)
         lengths = np.array([len(part) for part in parts if len(part)])
         ends = lengths.cumsum()
-        tokens = np.concatenate(parts)
+
         targets = np.roll(tokens, -1)
-        targets[ends - 1] = targets[used:] = NO_TARGET
-        positions = np.arange(len(tokens)) - (ends - lengths).repeat(lengths)
-        return cls._of(
-            map(torch.from_numpy, (tokens, targets, positions, lengths.repeat(lengths))), (0, *ends.tolist())
-        )
+        targets[ends - 1] = NO_TARGET  # a document's last token
+        targets[used:] = NO_TARGET  # the padding
+        document_starts = (ends - lengths).repeat(lengths)
+        positions = np.arange(len(tokens)) - document_starts
+        extents = lengths.repeat(lengths)
+        columns = [torch.from_numpy(column) for column in (tokens, targets, positions, extents)]
+        return cls._of(columns, bounds=(0, *ends.tolist()))
 
     @classmethod
     def join(cls, rows: Sequence["Batch"]) -> Self:
-        columns = map(torch.cat, zip(*(row.columns for row in rows), strict=True))
+        """The rows end to end, as one."""
+        columns = [torch.cat(parts) for parts in zip(*(row.columns for row in rows), strict=True)]
         lengths = (end - start for row in rows for start, end in pairwise(row.bounds))
         return cls._of(columns, (0, *accumulate(lengths)))
 
@@ -73,7 +78,9 @@ class Batch:
 
     def predicting(self, wanted: np.ndarray) -> Self:
         """The same row with only the `wanted` tokens as targets. The mask may end where the padding starts."""
-        return self.scored(torch.from_numpy(np.pad(wanted[1:], (0, len(self) + 1 - len(wanted)))))
+        predicts_one = np.zeros(len(self), bool)
+        predicts_one[: len(wanted) - 1] = wanted[1:]  # a token is predicted by the one before it
+        return self.scored(torch.from_numpy(predicts_one))
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":

@@ -119,9 +119,10 @@ def choose(model: Decoder, probe: Probe, budget: int) -> dict[str, Any]:
         task = bar.add_task("trying layers", total=sum(counts[:-1]))
         for count in counts:
             costs = {}
-            for index, cost in trials.each_local(pattern) if count < pattern.count("F") else ():
-                costs[index] = sum(cost)
-                bar.advance(task)
+            if count < pattern.count("F"):  # the first round only measures full attention
+                for index, cost in trials.each_local(pattern):
+                    costs[index] = sum(cost)
+                    bar.advance(task)
             dropped = sorted(costs, key=costs.__getitem__)[: len(costs) - count]
             pattern = "".join("L" if index in dropped else kind for index, kind in enumerate(pattern))
             cost = trials.cost(trials.through(pattern, trials.embedded))

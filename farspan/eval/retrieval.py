@@ -111,36 +111,39 @@ def evaluate(
 
 def summarize(outcomes: list[Outcome], reach: Reach | None) -> dict[str, Any]:
     def zone(outcome: Outcome) -> int:
-        return sum(cast(int, outcome.distance) >= limit for limit in reach or ())
+        """Its place in ZONES: how many of the limits its distance has passed."""
+        if reach is None or outcome.distance is None:
+            return 0
+        return sum(outcome.distance >= limit for limit in reach)
 
     found = [outcome for outcome in outcomes if outcome.distance is not None]
-    by_length = _grouped(found, "task length")
-    by_distance = _grouped(sorted(found, key=zone), "task", zone=lambda outcome: ZONES[zone(outcome)])
+    by_length = _grouped(found, ["task", "length"])
+    by_distance = _grouped(sorted(found, key=zone), ["task"], zone=lambda outcome: ZONES[zone(outcome)])
     effective = {}
     for task in dict.fromkeys(outcome.task for outcome in found):
         rows = [row for row in by_length if row["task"] == task]
         failed = min((row["length"] for row in rows if row["accuracy"] < EFFECTIVE), default=math.inf)
         effective[task] = max((row["length"] for row in rows if row["length"] < failed), default=0)
     return {
-        "cells": _grouped(found, "task length depth"),
+        "cells": _grouped(found, ["task", "length", "depth"]),
         "by_length": by_length,
         "by_distance": sorted(by_distance, key=lambda row: list(effective).index(row["task"])),
-        "controls": _grouped([outcome for outcome in outcomes if outcome.distance is None], "task length"),
+        "controls": _grouped([outcome for outcome in outcomes if outcome.distance is None], ["task", "length"]),
         "effective_length": effective,
         "reach": reach and reach._asdict(),
     }
 
 
-def _grouped(outcomes: list[Outcome], fields: str, **derived: Callable[[Outcome], Any]) -> list[dict[str, Any]]:
+def _grouped(outcomes: list[Outcome], fields: list[str], **derived: Callable[[Outcome], Any]) -> list[dict[str, Any]]:
     groups: dict[tuple[Any, ...], list[Outcome]] = {}
     for outcome in outcomes:
-        key = *(getattr(outcome, name) for name in fields.split()), *(of(outcome) for of in derived.values())
+        key = *(getattr(outcome, name) for name in fields), *(of(outcome) for of in derived.values())
         groups.setdefault(key, []).append(outcome)
     rows = []
     for key, group in groups.items():
         accuracy, loss = fmean(outcome.accuracy for outcome in group), fmean(outcome.loss for outcome in group)
         figures = {"accuracy": accuracy, "interval": wilson(accuracy, len(group)), "answer_loss": loss}
-        rows.append(dict(zip([*fields.split(), *derived], key, strict=True)) | figures | {"samples": len(group)})
+        rows.append(dict(zip([*fields, *derived], key, strict=True)) | figures | {"samples": len(group)})
     return rows
 
 
