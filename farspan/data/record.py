@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from farspan.config.data import Source
-from farspan.data.chat.messages import LISTS, chat_fields
+from farspan.data.chat.messages import EXTRAS, LISTS, chat_fields, continues, lists_messages
 from farspan.data.chat.tokens import Conversation
 from farspan.errors import UserError, require
 
 MAX_DOCUMENT = 2**29  # characters
 PATH_FIELDS = "path", "file_path", "max_stars_repo_path"  # where data sets of code keep a file's path
+TEXT_FIELDS = "text", "content"  # where a string is text, even that of a JSON file of messages
 Records = Iterator[tuple[str, Any]]  # where a record is, and its fields or its bare text
 
 
@@ -21,6 +22,8 @@ def wanted(source: Source, names: Sequence[str]) -> list[str]:
         # Beside a text, `input_ids` are only that text again.
         beside_text = source.column in names and source.column != "input_ids"
         others = chat_fields([name for name in names if not (beside_text and name == "input_ids")])
+        if source.column in names:  # it may hold messages
+            others += ["prompt", *EXTRAS]
     return [name for name in dict.fromkeys([source.column, *others]) if name in names]
 
 
@@ -42,7 +45,7 @@ def document_of(record: Any, source: Source, place: str) -> str | Conversation:
     if not isinstance(record, dict):
         return text_of(record, source, place)
     value, is_chat_column = record.get(source.column), source.column in (*LISTS, "input_ids")
-    if isinstance(value, str) and value and not (is_chat_column and value.startswith("[")):
+    if isinstance(value, str) and value and not _is_list_as_text(value, source.column):
         return text_of(record, source, place)
 
     filled = {name: each for name, each in record.items() if each is not None}
@@ -50,8 +53,12 @@ def document_of(record: Any, source: Source, place: str) -> str | Conversation:
         filled.setdefault("completion", "")  # so that it is reported, and not taken for an empty record
     if value and source.column == "input_ids":
         filled = {name: each for name, each in filled.items() if name not in (*LISTS, "prompt")}
-    elif value and (is_chat_column or _lists_messages(value)):
+    elif value and is_chat_column:
         filled["messages"] = value
+    elif lists_messages(value):
+        is_completion = filled.get("prompt") and continues(filled["prompt"], value)
+        filled = {name: each for name, each in filled.items() if name not in LISTS}
+        filled["completion" if is_completion else "messages"] = value
     elif value:
         return text_of(record, source, place)
     if names := chat_fields(filled):
@@ -59,8 +66,10 @@ def document_of(record: Any, source: Source, place: str) -> str | Conversation:
     return "" if chat_fields(record) else text_of(record, source, place)
 
 
-def _lists_messages(value: Any) -> bool:
-    return isinstance(value, list) and isinstance(value[0], dict) and ("role" in value[0] or "from" in value[0])
+def _is_list_as_text(value: str, column: str) -> bool:
+    if column in (*LISTS, "input_ids"):
+        return value.lstrip().startswith("[")
+    return column not in TEXT_FIELDS and lists_messages(value)
 
 
 def text_of(record: Any, source: Source, place: str) -> str:

@@ -1,7 +1,10 @@
 """The forms in which records hold conversations, all brought to the `messages` that chat templates take."""
 
+import ast
 import json
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +24,12 @@ SPEAKERS = {
     "function_response": "tool",
     "observation": "tool",
 }
+# All of these are found in messages that are written out as text, with either kind of quotes.
+SIGNS_OF_MESSAGES = (
+    re.compile(r"""\A\s*\[\s*\{\s*["']"""),
+    re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join([*ROLES, *SPEAKERS])})["']"""),
+    re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:"""),
+)
 
 
 class Unfit(UserError):
@@ -77,6 +86,37 @@ def parse(fields: dict[str, Any]) -> Chat:
     return Chat(messages, _options(fields), untrained)
 
 
+def lists_messages(value: Any) -> bool:
+    """Whether a field holds messages, in a list or written out as text.
+
+    >>> lists_messages("[{'role': 'user', 'content': 'Hi'}]"), lists_messages('[{"role": "cook", "name": "Al"}]')
+    (True, False)
+    """
+    if isinstance(value, str):
+        return all(sign.search(value) for sign in SIGNS_OF_MESSAGES)
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def continues(prompt: Any, messages: Any) -> bool:
+    """Whether the messages go on from the prompt. In some data sets they repeat it, and are the whole conversation.
+
+    >>> asked, answered = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}
+    >>> continues([asked], [answered]), continues([asked], [asked, answered]), continues("Hi", [asked, answered])
+    (True, False, False)
+    """
+
+    def said(value: Any) -> list[tuple[str, str]]:
+        return [(x["role"], text_of(x)) for x in (_message(turn, 0) for turn in _list_of_objects(value, "messages"))]
+
+    with suppress(Unfit, IndexError):  # `parse` says what is wrong
+        turns = said(messages)
+        if turns[0][0] != "assistant":
+            return lists_messages(prompt) and said(prompt)[-1] not in turns
+        return not lists_messages(prompt) or said(prompt) != turns[: len(said(prompt))]
+    return True
+
+
 def text_of(message: Message) -> str:
     """Its content, with the parts joined. Empty for a tool's result that is not text."""
     content = message["content"]
@@ -96,10 +136,14 @@ def function_of(call: dict[str, Any]) -> Any:
 
 
 def unpacked(value: Any, name: str) -> Any:
-    """CSV files, and many data sets, keep lists and objects as JSON text."""
+    """CSV files, and many data sets, keep lists and objects as text: JSON, or Python's as pandas writes it."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        return json.loads(json.dumps(ast.literal_eval(value.strip())))  # the round trip leaves only JSON's types
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise Unfit(f"has {value!r:.60} as its {name}, which is not JSON; write it as JSON") from None
 
 
@@ -113,7 +157,7 @@ def _list_of_objects(value: Any, name: str) -> list[dict[str, Any]]:
 
 def _turns(fields: dict[str, Any], name: str, role: str) -> list[dict[str, Any]]:
     value = fields[name]
-    if isinstance(value, str) and not value.replace(" ", "", 2).startswith(('[{"role"', '[{"content"')):
+    if isinstance(value, str) and not lists_messages(value):
         return [{"role": role, "content": value}]
     return _list_of_objects(value, name)
 

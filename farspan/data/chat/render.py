@@ -68,6 +68,7 @@ class Renderer:
         if self._loses_system(messages):
             raise Unfit(SYSTEM_DROPPED)
         text, marks = self._with_marks(messages, options)
+        self._check_options(text, messages, options)
         spans = [span for number, span in self._turns(text, marks, messages).items() if number not in chat.untrained]
 
         ids, offsets = self.control.encode(text)
@@ -124,6 +125,13 @@ class Renderer:
         if text != self._text(messages, options):
             raise Unfit(f"has a message whose end the chat template rewrites; {OTHER_TEMPLATE}")
         return text, marks
+
+    def _check_options(self, text: str, messages: list[Message], options: dict[str, Any]) -> None:
+        """An answer that rests on tools or documents which the model never sees would teach it to make things up."""
+        for name in ("tools", "documents"):
+            others = {key: value for key, value in options.items() if key != name}
+            if options.get(name) and text == self._text(messages, others):
+                raise Unfit(f"has `{name}` that the chat template drops; put them in a message, or {OTHER_TEMPLATE}")
 
     def _turns(self, text: str, marks: dict[int, int], messages: list[Message]) -> dict[int, tuple[int, int]]:
         """The characters that each of the assistant's messages comes to, by its number."""
