@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,14 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from farspan import console, store
+from farspan.data.checksums import checksums_of, intact
 from farspan.errors import UserError, require
 
 FORMAT = 2  # of a folder's content; format 1 had no checksums
 NAMING = 1  # a part of every folder's name, so that formats 1 and 2 find the same folders
 FACTS = "facts.json"
 Facts = dict[str, Any]
+Upgrade = Callable[[Path, Facts], Facts | None]
 
 
 def fingerprint(value: object) -> str:
@@ -34,7 +35,7 @@ def cached(
     key: object,
     build: Callable[[Path], Facts],
     assist: Callable[[], None] = lambda: None,
-    upgrade: Callable[[Path, Facts], Facts | None] = lambda _, facts: facts,
+    upgrade: Upgrade = lambda _, facts: facts,
 ) -> tuple[Path, Facts]:
     """The folder that `build` fills and the facts that it returns. A damaged folder is built again.
 
@@ -48,16 +49,31 @@ def cached(
 
     root.mkdir(parents=True, exist_ok=True)
     with _locked(folder, assist), writing(folder):
-        facts = _checked(folder)
-        if facts and facts["format"] < FORMAT:
-            upgraded = upgrade(folder, facts)
-            facts = _seal(folder, upgraded) if upgraded is not None else None
-        if not facts:
-            if folder.exists():
-                console.warn(f"{folder} is damaged or out of date; preparing it again")
-                shutil.rmtree(folder)
-            facts = _publish(folder, build)
-    return folder, facts
+        return folder, _up_to_date(folder, upgrade) or _publish(folder, build)
+
+
+def existing(root: Path, kind: str, key: object, upgrade: Upgrade) -> tuple[Path, Facts] | None:
+    """As `cached`, for a folder that is never to be built under this key."""
+    folder = folder_of(root, kind, key)
+    if not folder.exists():
+        return None
+    facts = _checked(folder)
+    if not facts or facts["format"] < FORMAT:
+        with _locked(folder, lambda: None), writing(folder):
+            facts = _up_to_date(folder, upgrade)
+    return (folder, facts) if facts else None
+
+
+def _up_to_date(folder: Path, upgrade: Upgrade) -> Facts | None:
+    """The facts of a folder whose lock the caller holds. One that cannot serve is removed."""
+    facts = _checked(folder)
+    if facts and facts["format"] < FORMAT:
+        upgraded = upgrade(folder, facts)
+        facts = _seal(folder, upgraded) if upgraded is not None else None
+    if not facts and folder.exists():
+        console.warn(f"{folder} is damaged or out of date; preparing it again")
+        shutil.rmtree(folder)
+    return facts
 
 
 @contextmanager
@@ -103,14 +119,9 @@ def _checked(folder: Path) -> Facts | None:
         if seal != fingerprint(facts):
             return None
         require(facts["format"] <= FORMAT, f"{folder} was prepared by a later farspan; upgrade, or set data.cache")
-        return facts if facts["checksums"] == _checksums(folder, list(facts["checksums"])) else None
+        return facts if intact(folder, facts["checksums"]) else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-
-
-def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
-    with ThreadPoolExecutor(4) as pool:
-        return dict(zip(names, pool.map(store.checksum, (folder / name for name in names)), strict=True))
 
 
 def _seal(folder: Path, facts: Facts) -> Facts:
@@ -118,7 +129,7 @@ def _seal(folder: Path, facts: Facts) -> Facts:
     for name in names:
         store.sync(folder / name)
     # The round trip gives the builder the very facts that a later reader gets.
-    facts = json.loads(json.dumps(facts | {"format": FORMAT, "checksums": _checksums(folder, names)}))
+    facts = json.loads(json.dumps(facts | {"format": FORMAT, "checksums": checksums_of(folder, names)}))
     store.replace_file(folder / FACTS, json.dumps(facts | {"seal": fingerprint(facts)}))
     store.sync(folder)
     return facts

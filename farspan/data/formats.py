@@ -22,11 +22,6 @@ from farspan.data.delimited import delimited_records
 from farspan.data.record import Records, require_short
 from farspan.errors import UserError, require
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 FORMATS = {
     **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
     ".jl": "json or Julia",
@@ -47,12 +42,23 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 BATCH = 2**18  # bytes of a table that become Python objects at once
 
 
+def _zstd() -> Any:
+    """Imported only for a file that needs it, as an offline host may lack the backport."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
 def _open_zstd(packed: IO[bytes]) -> Any:
     """`zstd --long=31` makes windows that a reader must agree to."""
+    zstd = _zstd()
     return zstd.open(packed, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 UNPACK: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd, ".zstd": _open_zstd}
+DAMAGE = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException
 
 
 def format_of(name: str) -> tuple[str, str]:
@@ -76,6 +82,7 @@ def records(raw: Any, name: str, source: Source, skip: int, request: int) -> Rec
         pointer = raw.read(len(LFS_POINTER)) == LFS_POINTER
         require(not pointer, f"{name} is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
     raw.seek(0)
+    damage = (*DAMAGE, _zstd().ZstdError) if UNPACK.get(compression) is _open_zstd else DAMAGE
     try:
         if kind == "parquet" and not compression:
             yield from _parquet(raw, name, source, skip, request)
@@ -88,7 +95,7 @@ def records(raw: Any, name: str, source: Source, skip: int, request: int) -> Rec
                 yield from islice(_arrow(stream, name, source), skip, None)
             else:
                 yield from islice(_decoded(stream, kind, name, source), skip, None)
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
+    except damage as error:
         raise UserError(f"{name} cannot be read, as it is damaged or cut short ({error}); fetch it again") from None
 
 

@@ -4,6 +4,7 @@ Whoever wants a shard works on it: the ranks of a run, a `farspan prepare` on ea
 start for their spare cores. Each takes the first part that is needed and not locked. They share only the cache.
 """
 
+import fcntl
 import math
 import os
 import pickle
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -42,6 +43,30 @@ class Job:
     work: Path
     shard: Path
 
+    @contextmanager
+    def using_parts(self) -> Iterator[None]:
+        """Once the shard is whole, the last process to leave `work` deletes the shard's parts.
+
+        Jobs for other shards may share the folder, and even some parts, so each holds a shared lock on it.
+        """
+        with self.work.with_name(f".lock{self.work.name}").open("a+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if self.shard.exists():
+                    self._delete_parts()
+
+    def _delete_parts(self) -> None:
+        for each in self.parts:
+            for part in each:
+                part.discard()
+        for lock in self.work.glob("*.lock"):
+            lock.unlink()
+        with suppress(OSError):  # it still holds the parts of a job that was stopped
+            self.work.rmdir()
+
     def run(self) -> None:
         """Return once every part that the shard needs is there, whoever made it."""
         cores = max(1, _cores() // launcher.local_size())
@@ -53,14 +78,9 @@ class Job:
 
     def work_on(self, threads: int) -> None:
         encoder = Encoder(self.tokenizer)
-        try:
-            with writing(self.shard):
-                for each in self.parts:
-                    self._work_on_source(each, encoder, threads)
-        except OSError:
-            # The parts are deleted once the shard is whole, perhaps under a process that had worked ahead.
-            if not self.shard.exists():
-                raise
+        with writing(self.shard):
+            for each in self.parts:
+                self._work_on_source(each, encoder, threads)
 
     def _work_on_source(self, all_parts: list[Part], encoder: Encoder, threads: int) -> None:
         self.work.mkdir(parents=True, exist_ok=True)

@@ -23,6 +23,7 @@ from farspan.data.chat.tokens import Conversation
 from farspan.data.encode import Encoder
 from farspan.data.read import Position, Reader, folder_of
 from farspan.data.sources import File, Listing
+from farspan.errors import UserError, require
 
 PART = 2**26  # bytes of files, at least
 IN_FLIGHT = 2**26  # bytes of text that wait for a thread, beyond which no more is read
@@ -154,8 +155,11 @@ class Part:
         """Whether its files still hold what was written."""
         for name, (size, wanted) in self.state.files.items():
             crc = 0
-            for chunk in self.chunks(name, size):
-                crc = zlib.crc32(chunk, crc)
+            try:
+                for chunk in self.chunks(name, size):
+                    crc = zlib.crc32(chunk, crc)
+            except UserError:
+                return False
             if crc != wanted:
                 return False
         return True
@@ -166,11 +170,13 @@ class Part:
 
     def chunks(self, name: str, size: int) -> Iterator[bytes]:
         """The first `size` bytes of one of its files."""
-        if (self.folder / name).exists():
-            with (self.folder / name).open("rb") as file:
+        path = self.folder / name
+        if path.exists():
+            with path.open("rb") as file:
                 while size and (chunk := file.read(min(size, 2**24))):
                     size -= len(chunk)
                     yield chunk
+        require(not size, f"{path} was removed or cut short while it was in use; run again")
 
     def extend(self, encoder: Encoder, limit: float, threads: int, saved: Callable[[], None]) -> None:
         """Go on until the part ends or holds `limit` tokens. The caller holds its lock, and is told of each save."""

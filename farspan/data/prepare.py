@@ -28,12 +28,14 @@ def prepare_stages(stages: Sequence[Config], tokenizer: Tokenizer | None = None)
 def tokenize(
     stages: Sequence[Config], tokenizer: Tokenizer | None, commits: dict[str, str] | None = None
 ) -> list[Corpus]:
-    """With no tokenizer given, all stages take that of the first."""
-    corpora = []
+    """With no tokenizer given, all stages take that of the first. They all read a hub data set at one commit."""
+    corpora, pinned = [], dict[str, str]()
     for stage in stages:
         sources = Sources(stage, commits)
+        sources.commits |= pinned
         tokenizer = tokenizer or sources.tokenizer()
         corpora.append(Corpus(stage.data, tokenizer, sources.shards(tokenizer), sources.validation_shards(tokenizer)))
+        pinned = sources.commits
         for shard in (*corpora[-1].shards.values(), *corpora[-1].validation_shards.values()):
             checks.check(shard, stage.data, tokenizer)
     return corpora

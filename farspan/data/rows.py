@@ -28,7 +28,8 @@ def shuffled(index: int, count: int, key: object) -> int:
         left, right = divmod(index, 1 << bits)
         for turn in range(4):
             left, right = right, (left + xxhash.xxh3_64_intdigest(f"{key} {turn} {right}".encode())) % (1 << bits)
-        if (index := left << bits | right) < count:
+        index = left << bits | right
+        if index < count:
             return index
 
 

@@ -92,7 +92,7 @@ def assemble(sources: Sequence[Sequence[Part]], dtype: np.dtype, draft: Path) ->
                 if tokens >= budget_end:
                     break
                 state = part.state
-                documents = np.fromfile(part.folder / DOCUMENTS, DOCUMENT, state.documents)
+                documents = np.frombuffer(b"".join(part.chunks(DOCUMENTS, state.files[DOCUMENTS][0])), DOCUMENT)
                 starts = tokens + documents["size"].cumsum() - documents["size"]
                 documents = documents[starts < budget_end]
                 size = int(documents["size"].sum())

@@ -8,12 +8,15 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from farspan.config.data import HUB, STDLIB, Source
 from farspan.errors import UserError, require
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+Rules = tuple[tuple[Path, "GitIgnoreSpec"], ...]  # of each .gitignore above a path, with its folder
 CLUTTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}  # hidden in all but name
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
@@ -59,8 +62,10 @@ class Listing:
 def files(path: str) -> list[Path]:
     """The local files that a path names. A data set on the hub has none."""
     if path.startswith(HUB):
-        folder = path.removeprefix(HUB).split(":")[0]
-        return files(folder) if Path(folder).is_dir() else []
+        folder, _, split, *_ = *path.removeprefix(HUB).split(":"), "", ""
+        if not Path(folder).is_dir():
+            return []
+        return files(str(saved_split(Path(folder), split or "train") or folder))
     return [Path(file.location) for file in local_listing(Source(path)).files]
 
 
@@ -89,7 +94,7 @@ def chosen(names: Iterable[str], source: Source) -> list[str]:
     names = list(names)
     if not source.files:
         return names
-    matched = list(filter(GitIgnoreSpec.from_lines(source.files).match_file, names))
+    matched = list(filter(_patterns(source.files).match_file, names))
     others = f", such as {names[0]}" if names else ""
     require(matched, f"files: {', '.join(source.files)} matches none of the files of {source.path}{others}")
     return matched
@@ -166,7 +171,7 @@ class _Walk:
             for child in self.children(path):
                 yield from self.files(child)
 
-    def repository(self, path: Path, rules: tuple[tuple[Path, GitIgnoreSpec], ...] = ()) -> Iterator[Path]:
+    def repository(self, path: Path, rules: Rules = ()) -> Iterator[Path]:
         """The files of a folder that is joined. Its links are left out, as they may lead to private files."""
         if not path.is_dir():
             yield path
@@ -210,22 +215,28 @@ def _saved_files(folder: Path) -> list[Path]:
         raise UserError(f"{folder / 'state.json'} does not list a data set's files; save the data set again") from None
 
 
-def _rules(file: Path) -> GitIgnoreSpec:
+def _patterns(lines: Iterable[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # only for sources that have patterns, as an offline host may lack it
+
+    return GitIgnoreSpec.from_lines(lines)
+
+
+def _rules(file: Path) -> "GitIgnoreSpec":
     def valid(line: str) -> bool:
         try:
-            GitIgnoreSpec.from_lines([line])
+            _patterns([line])
         except (ValueError, re.error):  # git passes over such a line too
             return False
         return True
 
-    return GitIgnoreSpec.from_lines(filter(valid, file.read_text("utf-8-sig", "replace").splitlines()))
+    return _patterns(filter(valid, file.read_text("utf-8-sig", "replace").splitlines()))
 
 
 def _count_files(path: Path) -> int:
     return sum(len(names) for _, _, names in os.walk(path)) if path.is_dir() else 1
 
 
-def _ignored(path: Path, rules: tuple[tuple[Path, GitIgnoreSpec], ...]) -> bool:
+def _ignored(path: Path, rules: Rules) -> bool:
     """As in git, the nearest .gitignore that mentions the path decides."""
     ending = "/" if path.is_dir() else ""
     for folder, spec in reversed(rules):

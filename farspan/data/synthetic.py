@@ -73,8 +73,10 @@ def quiz(tokenizer: Tokenizer, filler: np.ndarray, gap: int, count: int, rng: Ge
     start = len(tokenizer.prefix)
     spaces = np.diff(np.sort(rng.integers(max(room, 0) + 1, size=len(statements))), prepend=0)
     for space, index in zip(spaces, rng.permutation(len(statements)), strict=True):
-        place = slice(start + space, start := start + space + len(statements[index]))
-        tokens[place], plain[place] = statements[index], False
+        statement = statements[index]
+        place = slice(start + space, start + space + len(statement))
+        tokens[place], plain[place] = statement, False
+        start = place.stop
     return tokens, answers, plain
 
 

@@ -1,8 +1,8 @@
 """From the sources of a config to their tokenizer and their shards, doing only what has not been done before."""
 
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
@@ -12,7 +12,7 @@ from farspan import console, store
 from farspan.config.data import HUB, SYNTHETIC, DataConfig, Group, Source
 from farspan.config.schema import Config
 from farspan.data import hub, shard
-from farspan.data.cache import Facts, cached, fingerprint, folder_of
+from farspan.data.cache import Facts, cached, existing, fingerprint, folder_of
 from farspan.data.chat import template
 from farspan.data.chat.named import adopt
 from farspan.data.encode import dtype_for
@@ -80,28 +80,36 @@ class Sources:
 
     def _shard(self, sources: tuple[Source, ...], tokenizer: Tokenizer) -> Shard:
         names = tuple(source.name for source in sources)
-        unpinned = self._unpinned_key(sources, tokenizer)
-        listings = [] if unpinned else self._listed(sources)
-        key = unpinned or [self._key(listings), tokenizer.digest]
         tokenizer, commits = self._dated(tokenizer)
+        if found := self._unpinned(sources, tokenizer):
+            return Shard(*found, names, commits)
+        listings = self._listed(sources)
+        commits |= {hub.Address.of(each.source.path).branch: each.commit for each in listings if each.commit}
+        return Shard(*self._tokens(listings, tokenizer), names, commits)
+
+    def _tokens(self, listings: list[Listing], tokenizer: Tokenizer) -> tuple[Path, Facts]:
+        content, upgrade = self._key(listings), partial(shard.upgrade, listings, len(listings))
         digest = tokenizer.digest + template.digest(tokenizer)
         # What was prepared with no template, as all of format 1 was, holds nothing that a template would change.
-        if not folder_of(self.root, "tokens", key).exists():
-            key = [self._key(listings), digest]
+        has_template = digest != tokenizer.digest
+        found = existing(self.root, "tokens", [content, tokenizer.digest], upgrade) if has_template else None
+        if found:
+            return found
+
+        key, sources = [content, digest], [listed.source for listed in listings]
         # The parts are filed by the sources' names, so those of sound files outlast the mending of another.
-        work = self.root / f".parts-{fingerprint([names, [x.max_tokens for x in sources], digest])}"
+        work = self.root / f".parts-{fingerprint([[x.name for x in sources], [x.max_tokens for x in sources], digest])}"
+        with ExitStack() as stack:
 
-        def job() -> Job:
-            parts = [parts_of(listed, work, digest) for listed in self._listed(sources)]
-            return Job(parts, tokenizer, work, folder_of(self.root, "tokens", key))
+            def join_job() -> Job:
+                parts = [parts_of(listed, work, digest) for listed in listings]
+                job = Job(parts, tokenizer, work, folder_of(self.root, "tokens", key))
+                stack.enter_context(job.using_parts())
+                return job
 
-        upgrade = partial(shard.upgrade, listings or None, len(sources))
-        folder, facts = cached(
-            self.root, "tokens", key, lambda draft: _build(job(), draft), lambda: job().run(), upgrade
-        )
-        shutil.rmtree(work, ignore_errors=True)
-        commits |= {hub.Address.of(each.source.path).branch: each.commit for each in listings if each.commit}
-        return Shard(folder, facts, names, commits)
+            return cached(
+                self.root, "tokens", key, lambda draft: _build(join_job(), draft), lambda: join_job().run(), upgrade
+            )
 
     def _dated(self, tokenizer: Tokenizer) -> tuple[Tokenizer, dict[str, str]]:
         """A template that writes today's date is held to the day of its first use, which a run keeps as a commit."""
@@ -114,14 +122,20 @@ class Sources:
         dated = {name: template.dated(text, day) for name, text in templates.items()}
         return template.with_templates(tokenizer, dated), {DATE: str(day)}
 
-    def _unpinned_key(self, sources: tuple[Source, ...], tokenizer: Tokenizer) -> object:
+    def _unpinned(self, sources: tuple[Source, ...], tokenizer: Tokenizer) -> tuple[Path, Facts] | None:
         """Format 1 knew a hub data set by its name alone. Only a run that began with such a shard goes on with it."""
         remote = [source for source in sources if source.on_hub]
         if not self.resuming or not remote or hub.Address.of(remote[0].path).branch in self.commits:
             return None
+        if not all(map(self._is_bare, remote)):
+            return None
         contents = [fingerprint([x.path, []]) if x in remote else self._content(self._listing(x)) for x in sources]
         key = [[*contents, self.data.column, self.data.encoding], tokenizer.digest]
-        return key if folder_of(self.root, "tokens", key).exists() else None
+        return existing(self.root, "tokens", key, partial(shard.upgrade, None, len(sources)))
+
+    def _is_bare(self, source: Source) -> bool:
+        """Whether it is read as its path alone would be. Format 1 had no other sources."""
+        return _reading(source) == _reading(Source("", column=self.data.column, encoding=self.data.encoding))
 
     def _listing(self, source: Source) -> Listing:
         commit = None
@@ -151,7 +165,7 @@ class Sources:
             # The files are read again only when their names, sizes or times change.
             content = cached(self.root, "files", stamps, lambda _: {"content": _hash(listed.files)})[1]["content"]
 
-        if _reading(source) == _reading(Source("", column=self.data.column, encoding=self.data.encoding)):
+        if self._is_bare(source):
             return content
         headings = [file.name for file in listed.files] if source.join == "folder" else []
         return fingerprint([content, _reading(source), headings])

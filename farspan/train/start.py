@@ -144,14 +144,15 @@ def _is_logged(folder: Path, step: int) -> bool:
 
 def _corpora(resume: Resume, stages: list[Config], needed: range) -> dict[int, Corpus]:
     """Those of the `needed` stages. The data of a finished one is read only to see that it is the same."""
-    facts, corpora = resume.facts, {}
+    facts, corpora = resume.facts, dict[int, Corpus]()
     for number, stage in enumerate(stages):
+        commits = _commits(list(corpora.values())) | facts.commits
         if number in needed or resume.names_other_data(number, stage):
-            (corpora[number],) = prepare.tokenize([stage], facts.tokenizer, facts.commits)
+            (corpora[number],) = prepare.tokenize([stage], facts.tokenizer, commits)
         elif not needed and number == resume.progress.stage:
             # The same command on edited files must not pass for a run on them. Files that are gone contradict nothing.
             with suppress(UserError):
-                (corpora[number],) = prepare.tokenize([stage], facts.tokenizer, facts.commits)
+                (corpora[number],) = prepare.tokenize([stage], facts.tokenizer, commits)
     _check_ranks_agree([corpora[number] for number in needed])
     with ranks.together():
         for number, corpus in corpora.items():

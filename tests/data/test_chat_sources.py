@@ -19,6 +19,7 @@ from commands import command
 from farspan.batch import NO_TARGET
 from farspan.config.load import load_config
 from farspan.data import encode, parts, tokenize
+from farspan.data.cache import folder_of
 from farspan.data.chat.template import with_templates
 from farspan.data.prepare import prepare
 from farspan.data.read import documents
@@ -84,7 +85,7 @@ FORMS = {
 }
 
 
-def save(path, records):
+def save(path, records, spelt=json.dumps):
     if path.suffix == ".parquet":
         pq.write_table(pa.Table.from_pylist(records), path)
     elif path.suffix == ".json":
@@ -93,7 +94,7 @@ def save(path, records):
         with path.open("w", newline="") as file:
             writer = csv.DictWriter(file, list(records[0]))
             writer.writeheader()
-            writer.writerows({k: json.dumps(v) if isinstance(v, list) else v for k, v in x.items()} for x in records)
+            writer.writerows({k: spelt(v) if isinstance(v, list) else v for k, v in x.items()} for x in records)
     return path
 
 
@@ -118,6 +119,70 @@ def test_the_column_decides_between_a_text_and_a_conversation():
     assert [tokenizer_of("llama3").decode(ids[1:-1]) for ids, _ in an_epoch(prepared())] == ["plain"]
     assert an_epoch(prepared("data.column=messages")) == [expected("llama3", CHATS[0])]
     assert an_epoch(prepared("data.column=chosen")) == [expected("llama3", CHATS[1])]
+
+
+@pytest.mark.parametrize(("column", "suffix"), [("chosen", ".parquet"), ("completion", ".csv")])
+def test_a_column_of_answers_is_read_with_its_prompt(column, suffix):
+    chat, plain = turns("Is it?", "Yes", "Sure?", "No"), turns("Is it?", "Yes")
+    last_answer = prepared(f"data.path={save(Path('a.json'), [FORMS['lists'](chat)])}")
+    for prompt, value, wanted in [
+        (chat[:-1], chat[-1:], an_epoch(last_answer)),
+        (chat[:2], chat[2:], an_epoch(last_answer)),
+        (chat[:-1], chat, [expected("llama3", chat)]),
+        ("Is it?", plain[1:], [expected("llama3", plain)]),
+        ("Is it?", plain, [expected("llama3", plain)]),
+    ]:
+        path = save(FILE.with_suffix(suffix), [{"prompt": prompt, column: value, "rejected": plain[1:]}])
+        assert an_epoch(prepared(f"data.path={path}", f"data.column={column}")) == wanted
+
+
+@pytest.mark.parametrize("spelt", [json.dumps, repr, lambda value: json.dumps(value, indent=2, sort_keys=True)])
+def test_messages_in_a_cell_are_a_conversation_however_they_are_spelt(spelt):
+    chat = turns("Isn't it?", 'It is "so"', system="Answer")
+    for column, record in ("chosen", {"system": "Answer", "chosen": chat[1:]}), ("text", FORMS["lists"](chat)):
+        path = save(Path("a.csv"), [record], spelt)
+        assert an_epoch(prepared(f"data.path={path}", f"data.column={column}")) == [expected("llama3", chat)]
+    # NumPy prints no commas between the items of an array.
+    path = save(Path("a.csv"), [{"chosen": chat}], lambda value: str(np.array(value)))
+    with pytest.raises(UserError, match=r"a\.csv line 2 .* write it as JSON"):
+        prepared(f"data.path={path}", "data.column=chosen")
+
+
+def test_json_that_is_the_text_stays_text():
+    answer = '[{"role": "cook", "content": "soup"}]'
+    write(FILE, [{"prompt": "Who?", "completion": answer}])
+    assert an_epoch(prepared()) == [expected("llama3", turns("Who?", answer))]
+    write(FILE, [{"content": json.dumps(CHATS[0])}])
+    assert list(documents(str(FILE), "content")) == [json.dumps(CHATS[0])]
+
+
+@pytest.mark.parametrize(("name", "style"), [("tools", "smollm2"), ("documents", "smollm2"), ("documents", "llama3")])
+def test_tools_or_documents_that_the_template_leaves_out_are_refused(name, style):
+    write(FILE, [{"messages": CHATS[0], "tools": [{"name": "f"}] * (style == "llama3"), name: [{"text": "a"}]}])
+    with pytest.raises(UserError, match=f"line 1 has `{name}` that the chat template drops"):
+        prepared(style=style)
+
+
+def test_format_1_data_that_missed_conversations_is_made_again_for_each_template():
+    def with_template(template):
+        return with_templates(tokenizer_of("smollm2"), {"default": template})
+
+    # Format 1 kept the text, and took the other record for an empty one.
+    records, sources = [{"text": "plain"}, {"text": None, "messages": turns("a", "b")}], tokenize.Sources(configure())
+    write(FILE, records[:1])
+    (old,) = sources.shards(tokenizer_of("smollm2", template=False)).values()
+    facts = {"format": 1, "sizes": {}, "dtype": old.ids.dtype.str, "skipped": 1, "digest": old.digest}
+    (old.folder / "facts.json").write_text(json.dumps(facts))
+    write(FILE, records)
+    sources = tokenize.Sources(configure())
+    key = [sources._key(sources._listed(tuple(sources.data.sources))), with_template(SMOLLM2).digest]
+    folder = old.folder.rename(folder_of(sources.root, "tokens", key))
+
+    for word in ("small", "large"):
+        tokenizer = with_template(SMOLLM2.replace("small", word))
+        (shard,) = sources.shards(tokenizer).values()
+        assert word in tokenizer.decode(shard.ids.tolist())
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -9,18 +9,22 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from farspan import store
 from farspan.cli import main
 from farspan.config.load import load_config
 from farspan.config.schema import Config, DataConfig, RunConfig
-from farspan.data import encode, job, learn, parts
+from farspan.data import checksums, encode, hub, job, learn, parts
+from farspan.data import shard as shards
 from farspan.data.cache import fingerprint, folder_of
-from farspan.data.prepare import prepare
+from farspan.data.prepare import prepare, prepare_stages
+from farspan.data.sources import Listing, local_listing
 from farspan.data.tokenize import Sources
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError
@@ -142,7 +146,8 @@ def test_an_ascii_locale_and_no_heavy_imports(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "farspan", "prepare", "c.yaml", "--json"]
     result = subprocess.run(command, env=ascii_locale, capture_output=True, text=True, check=True)
     assert json.loads(result.stdout)["tokens"] == 3
-    assert not {"torch", "datasets", "pandas"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert not {"torch", "datasets", "pandas", "pathspec", "backports.zstd"} & imported
 
 
 @pytest.mark.parametrize(
@@ -347,3 +352,123 @@ def test_callers_that_work_ahead_of_each_other_end_at_the_same_document(budget, 
         shards = list(pool.map(shard_of, [path] * 3))
     assert {shard.digest for shard in shards} == {shard_of(path, cache="alone").digest}
     assert not list(Path().glob("runs/prepared/.parts-*"))
+
+
+@pytest.fixture
+def moving_hub(monkeypatch):
+    """A hub whose data sets are `a.jsonl`, and which has a new commit whenever it is asked."""
+    commits = iter("abcdef")
+
+    def hub_listing(source, commit, _):
+        return Listing(source, local_listing(replace(source, path="a.jsonl")).files, commit=commit)
+
+    monkeypatch.setattr(hub, "current_commit", lambda *_: next(commits) * 40)
+    monkeypatch.setattr(hub, "hub_listing", hub_listing)
+    write(TEXTS)
+
+
+def test_the_stages_of_a_new_run_read_one_commit(moving_hub):
+    corpora = prepare_stages([configure("hf:a/b"), configure("a.jsonl"), configure("hf:a/b:other")], BYTES)
+    commits = [shard.commits for corpus in corpora for shard in corpus.shards.values()]
+    assert commits == [{"a/b": "a" * 40}, {}, {"a/b": "a" * 40}]
+
+
+@pytest.mark.parametrize("option", [{}, {"min_length": 30}, {"max_tokens": 50}, {"files": "a*"}, {"join": "text"}])
+def test_a_hub_shard_of_format_1_serves_only_a_source_without_options(option, moving_hub):
+    old = shard_of(write(["old"], "old.jsonl")).folder
+    old.rename(folder_of(old.parent, "tokens", [[fingerprint(["hf:a/b", []]), "text", "utf-8"], BYTES.digest]))
+    (shard,) = Sources(configure([{"path": "hf:a/b", **option}]), commits={}).shards(BYTES).values()
+    assert (texts_of(shard) == ["old"]) == (not option)
+
+
+def test_each_split_of_a_saved_data_set_is_known_by_its_own_files():
+    Path("saved/held").mkdir(parents=True)
+    Path("saved/dataset_dict.json").touch()
+    Path("saved/held/dataset_info.json").touch()
+    Path("saved/held/state.json").write_text(json.dumps({"_data_files": [{"filename": "0.jsonl"}]}))
+    for texts in (["no train split"], ["beside a train split"], ["changed"]):
+        write(texts, "saved/held/0.jsonl")
+        assert texts_of(shard_of("hf:saved::held")) == texts
+        if not Path("saved/train").exists():
+            shutil.copytree("saved/held", "saved/train")
+
+
+def test_each_joined_folder_is_one_document_however_small_the_parts(monkeypatch):
+    monkeypatch.setattr(parts, "PART", 1)
+    monkeypatch.setattr(job, "_cores", lambda: 1)
+    for name in ("a/1.py", "a/deep/2.py", "b/1.py", "b/2.py"):
+        Path("code", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("code", name).write_text("x\n")
+    path = [{"path": "code", "join": "folder"}]
+    before = shard_of(path)
+    assert texts_of(before) == ["### a/1.py\nx\n\n### a/deep/2.py\nx\n", "### b/1.py\nx\n\n### b/2.py\nx\n"]
+    Path("code/b").rename("code/c")
+    after = shard_of(path)
+    assert after.digest != before.digest and texts_of(after)[1].startswith("### c/1.py")
+
+
+@pytest.mark.parametrize("meanwhile", ["finds its shard", "builds its shard"])
+def test_a_run_leaves_alone_the_parts_that_another_is_using(meanwhile, monkeypatch):
+    monkeypatch.setattr(parts, "PART", 1)
+    monkeypatch.setattr(job, "_cores", lambda: 1)
+    fewer = [{"path": write_files(), "name": "same", "files": "[0-3].jsonl"}]
+    if meanwhile == "finds its shard":
+        shard_of(fewer)
+    assemble = shards.assemble
+
+    def after_the_other_run(*arguments):
+        monkeypatch.setattr(shards, "assemble", assemble)
+        assert texts_of(shard_of(fewer)) == TEXTS[:20]
+        return assemble(*arguments)
+
+    monkeypatch.setattr(shards, "assemble", after_the_other_run)
+    assert texts_of(shard_of([{"path": "many", "name": "same"}])) == TEXTS
+    assert not list(Path().glob("runs/prepared/.parts-*"))
+
+
+@pytest.mark.parametrize("name", [parts.IDS, parts.DOCUMENTS])
+def test_a_part_that_is_lost_after_its_check_makes_no_shard(name, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="removed or cut short"):
+        patch.setattr(parts.Part, "sound", lambda part: (part.folder / name).unlink() or True)
+        shard_of(write(TEXTS))
+    assert not list(Path().glob("runs/prepared/tokens-*"))
+    assert texts_of(shard_of("a.jsonl")) == TEXTS
+
+
+def test_a_node_reads_its_data_once_for_each_start_and_still_finds_a_rotten_bit(monkeypatch, tokenized):
+    monkeypatch.setattr(checksums, "SHARED_FROM", 1)
+    config, reads, rotten, checksum = configure(write(TEXTS)), [], [], store.checksum
+    prepare(config, BYTES)
+
+    def reading(path):
+        """Rot changes what is read from the old file, and none of its times."""
+        is_old_ids = path.name == "ids.bin" and path.parent.name.startswith("tokens-") and sum(tokenized) == len(TEXTS)
+        reads.extend([path] * is_old_ids)
+        return "other" if is_old_ids and rotten else checksum(path)
+
+    def start():
+        monkeypatch.setattr(checksums, "STARTED", time.time())
+        with ThreadPoolExecutor(4) as pool:
+            assert len({stages[0].digest for stages in pool.map(prepare_stages, [[config] * 2] * 4, [BYTES] * 4)}) == 1
+
+    monkeypatch.setattr(store, "checksum", reading)
+    with monkeypatch.context() as patch:
+        patch.setattr(checksums, "_once_in_a_process", checksums._once_in_a_process.__wrapped__)  # threads as ranks
+        start()
+        assert (len(reads), sum(tokenized)) == (1, len(TEXTS))
+        rotten.append(True)
+        start()
+        assert (len(reads), sum(tokenized)) == (2, 2 * len(TEXTS))
+
+
+def test_a_process_that_cannot_write_to_the_cache_reads_its_data_once(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    config, reads, checksum = configure(write(TEXTS)), [], store.checksum
+    prepare(config, BYTES)
+    monkeypatch.setattr(checksums, "SHARED_FROM", 1)
+    monkeypatch.setattr(checksums, "FileLock", refuse)
+    monkeypatch.setattr(store, "checksum", lambda path: reads.append(path.name) or checksum(path))
+    prepare_stages([config] * 3, BYTES)
+    assert reads.count("ids.bin") == 1
