@@ -74,7 +74,8 @@ def test_facts_share_no_wording_with_the_evaluation():
     trained = pairs("\n".join(BYTES.decode(row("facts", 2048, seed).tokens.tolist()) for seed in range(10)))
     for task in tasks.TASKS.keys() - {"copy"}:
         needles, question = tasks.TASKS[task](BYTES, 2048, np.random.default_rng(0))
-        tested = pairs("\n".join(BYTES.decode(line.tokens) for line in [*needles, question]))
+        lines = [*(BYTES.decode(line.tokens) for line in needles), question.text, "".join(question.answer)]
+        tested = pairs("\n".join(lines))
         assert not trained & tested - {"of the"}
 
 
