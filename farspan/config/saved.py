@@ -61,6 +61,9 @@ def at_home(tree: Tree, run: Path) -> Tree:
     tree = tree | {"run": tree.get("run", {}) | {"dir": str(run)}}
     if tree.get("data", {}).get("validation_from") == THIS_RUN:
         tree["data"] = tree["data"] | {"validation_from": str(run)}
+    if "positions" in tree.get("model", {}):
+        # Format 1 had no such key. Its positions followed model.pattern, whatever model.pretrained now says.
+        tree["model"] = tree["model"] | {"positions": {"pattern": None} | tree["model"]["positions"]}
     return literal(tree)
 
 

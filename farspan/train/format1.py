@@ -12,7 +12,7 @@ from farspan import console, store
 from farspan.config.data import DataConfig
 from farspan.config.load import from_manifest
 from farspan.config.schema import Config
-from farspan.data.cache import fingerprint
+from farspan.data.cache import cached, fingerprint
 from farspan.data.corpus import Corpus
 from farspan.data.prepare import tokenize
 from farspan.data.rows import Place, source_keys
@@ -30,7 +30,8 @@ def migrate(checkpoint: Path, manifest: dict[str, Any], today: Sequence[Config])
     """Format 1 recorded only the stage that it was in. For those before it, today's config is all there is."""
     saved, recorded = manifest["progress"], from_manifest(manifest["config"])
     tokenizer, stage = Tokenizer.load(checkpoint), saved["stage"]
-    begun = _corpora(today[: stage + 1], tokenizer, stage)
+    has_steps_left = today[stage].train.epochs is not None or saved["stage_step"] < today[stage].train.steps
+    begun = _corpora(today[: stage + 1], tokenizer, finished=stage if has_steps_left else stage + 1)
     corpora = [state.fingerprint(begun[number]) if number in begun else {} for number in range(stage)]
     corpora.append(manifest["corpus"] | {"groups": state.groups_of(recorded.data), "validation": []})
 
@@ -46,21 +47,25 @@ def migrate(checkpoint: Path, manifest: dict[str, Any], today: Sequence[Config])
 
     # The run may have diverged already, so its next loss must not set the ceiling.
     ceiling = 2 * math.log(recorded.model.vocab_size or tokenizer.size)
-    objective = state.objective(stage, recorded, list(recorded.data.mixture.values()))
-    health = Health(objective, ceiling, losses=1, average=min(saved["metrics"]["loss"] or ceiling, ceiling))
+    objective = state.objective(recorded, list(recorded.data.mixture.values()))
+    loss = min(saved["metrics"]["loss"] or ceiling, ceiling)
+    health = Health(objective, ceiling, losses=1, last=loss, average=loss)
     kept = {key: saved[key] for key in ("step", "stage", "stage_step", "skipped", "metrics")}
-    facts = Facts([*today[:stage], recorded], tokenizer, held_out, corpora, {}, pretrained=None, replanned=True)
+    earlier = [replace(each, data=replace(each.data, validation_from=None)) for each in today[:stage]]
+    facts = Facts([*earlier, recorded], tokenizer, held_out, corpora, {}, pretrained=None, replanned=True)
     return Progress(tokens=None, place=place, health=health, **kept), facts
 
 
-def _corpora(stages: Sequence[Config], tokenizer: Tokenizer, current: int) -> dict[int, Corpus]:
+def _corpora(stages: Sequence[Config], tokenizer: Tokenizer, finished: int) -> dict[int, Corpus]:
+    """Only the first `finished` stages can do without their files."""
     found = {}
     for number, stage in enumerate(stages):
         try:
             (found[number],) = tokenize([stage], tokenizer, {})
         except UserError as error:
-            if number < current:
-                console.warn(f"validation may hold text that stage {number + 1} trained on, as that is gone: {error}")
+            if number >= finished:
+                raise
+            console.warn(f"validation may hold text that stage {number + 1} trained on, as that is gone: {error}")
     return found
 
 
@@ -103,17 +108,26 @@ def _new_rows(corpus: Corpus, shard: Shard) -> str:
 
 def _held_out(begun: Sequence[Corpus], misread: Corpus | None) -> HeldOut:
     """The documents that some source held out, and of which no stage that has begun had a copy for training."""
-    held, trained, digests = [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)], []
-    for corpus in begun:
-        for shard in corpus.shards.values():
+    shards = [(shard, corpus) for corpus in begun for shard in corpus.shards.values()]
+    if not shards:
+        return HeldOut()
+
+    def build(draft: Path) -> dict[str, Any]:
+        held, trained = [], []
+        for shard, corpus in shards:
             # Of misread files, any text may have been trained on.
             chosen = np.zeros(len(shard.ends), bool) if corpus is misread else _chosen(shard, corpus.data)
             held.append(shard.hashes[chosen])
             trained.append(shard.hashes[~chosen])
-            digests.append(shard.digest)
-    documents = np.setdiff1d(np.concatenate(held), np.concatenate(trained))
-    seen = np.unique(np.concatenate(held + trained).astype(np.uint32))
-    return HeldOut(documents, {}, tuple(digests), seen)
+        documents = np.setdiff1d(np.concatenate(held), np.concatenate(trained))
+        seen = np.unique(np.concatenate(held + trained).astype(np.uint32))
+        HeldOut(documents, {}, tuple(shard.digest for shard, _ in shards), seen).save(draft)
+        return {}
+
+    # It is cached so that one rank does the sorting.
+    key = [[*_choice_key(shard, corpus.data), corpus is misread] for shard, corpus in shards]
+    folder, _ = cached(shards[0][0].folder.parent, "format-1-validation", key, build)
+    return HeldOut.load(folder)
 
 
 def _chosen(shard: Shard, data: DataConfig) -> np.ndarray:
@@ -121,11 +135,22 @@ def _chosen(shard: Shard, data: DataConfig) -> np.ndarray:
     total = len(shard.ends)
     count = min(max(round(data.validation * total), 1), total - 1) if data.validation else 0
     rows = shard.folder.with_name(f"rows-{fingerprint([1, [shard.folder.name, data.length, count]])}")
+
+    def build(draft: Path) -> dict[str, Any]:
+        if rows.exists():
+            starts, _ = np.load(rows / "validation-pieces.npy")
+            numbers = np.searchsorted(shard.ends, starts, "right")
+        else:
+            dominant = shard.sizes > max(len(shard.ids) / 4, np.median(shard.sizes))
+            numbers = np.lexsort((shard.exact_hashes, dominant))[:count]
+        np.save(draft / "numbers.npy", numbers)
+        return {}
+
+    folder, _ = cached(shard.folder.parent, "format-1-choice", _choice_key(shard, data), build)
     chosen = np.zeros(total, bool)
-    if rows.exists():
-        starts, _ = np.load(rows / "validation-pieces.npy")
-        chosen[np.searchsorted(shard.ends, starts, "right")] = True
-    else:
-        dominant = shard.sizes > max(len(shard.ids) / 4, np.median(shard.sizes))
-        chosen[np.lexsort((shard.exact_hashes, dominant))[:count]] = True
+    chosen[np.load(folder / "numbers.npy")] = True
     return chosen
+
+
+def _choice_key(shard: Shard, data: DataConfig) -> list[Any]:
+    return [shard.folder.name, shard.digest, data.length, data.validation]

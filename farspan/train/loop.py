@@ -20,6 +20,7 @@ from farspan.parallel import ranks
 from farspan.plan import memory
 from farspan.train import checkpoint, divergence, machine, preflight, retention, schedule, start, state
 from farspan.train.engine import Engine
+from farspan.train.health import Health
 from farspan.train.logger import Logger
 from farspan.train.schedule import Leg
 from farspan.train.start import Run
@@ -37,6 +38,9 @@ def train(stages: list[Config], command: Sequence[str] = ()) -> dict[str, Any]:
         ):
             if run.unlogged:
                 _log_the_saved_step(run, run.unlogged, logger)
+            # The last job may have been killed before its verdict, or today's config may end the stage where it stands.
+            if run.ends_stage and (fault := run.progress.health.verdict(run.progress.stage_step)):
+                divergence.fail(run, fault)
             stopped = False
             while run.progress.step < run.steps and not stopped:
                 leg = _enter_next_leg(run)
@@ -59,11 +63,11 @@ def _train_leg(run: Run, leg: Leg, engine: Engine, logger: Logger, stop: Stop) -
     progress.place = rows.place
     preflight.announce(leg, rows, engine.device)
     teacher, vocab_size = _teacher(config), config.model.vocab_size or 0
+    row_numbers = range(progress.place.rows, progress.place.rows + config.train.rows)
     if teacher and health.ceiling is None:  # a loss against the teacher gives no scale for one against the text
-        health.allow(divergence.probe(_scorer(engine), rows, progress.place.rows), vocab_size)
+        health.begin(divergence.probe(_scorer(engine), rows, row_numbers), row_numbers.start, vocab_size)
 
     machine.peak_flops(engine.device, engine.dtype)  # measured once, while the device has room for it
-    row_numbers = range(progress.place.rows, progress.place.rows + config.train.rows)
     work = fetch(engine, rows.train, row_numbers)
     while progress.stage_step < leg.until:
         began = time.perf_counter()
@@ -76,7 +80,9 @@ def _train_leg(run: Run, leg: Leg, engine: Engine, logger: Logger, stop: Stop) -
 
         progress.advance(len(row_numbers), sum(map(rows.tokens, row_numbers)), skipped=not math.isfinite(norm))
         progress.metrics = _metrics(engine, progress, work, loss, norm, lr, began)
-        health.note(loss, norm, vocab_size)
+        if not health.losses:
+            health.begin(loss, row_numbers.start, vocab_size)
+        health.note(loss, norm)
 
         stop_reasons = [reason for reason in ranks.gather(stop.reason()) if reason]
         saving = stop_reasons or progress.stage_step == leg.until or progress.step % config.train.save_every == 0
@@ -101,14 +107,14 @@ def _train_leg(run: Run, leg: Leg, engine: Engine, logger: Logger, stop: Stop) -
 
 def _enter_next_leg(run: Run) -> Leg:
     progress, stages = run.progress, run.facts.stages
-    if progress.stage_step == stages[progress.stage].train.steps:
-        progress.stage, progress.stage_step = progress.stage + 1, 0
+    if run.ends_stage:
+        progress.stage, progress.stage_step, progress.health = progress.stage + 1, 0, Health()
     stage = stages[progress.stage]
     leg = next(leg for leg in schedule.legs(stage) if leg.until > progress.stage_step)
     for entry in stage.train.earlier:
         if entry["until"] == leg.until:
             console.say(f"train.earlier applies: {entry}")
-    progress.health = progress.health.under(state.objective(progress.stage, leg.config, leg.weights))
+    progress.health = progress.health.under(state.objective(leg.config, leg.weights))
     return leg
 
 
@@ -161,19 +167,17 @@ def _metrics(
 def _save(run: Run, engine: Engine, rows: Rows, first_row: int, logger: Logger) -> str:
     """Why the run has diverged, or nothing if it may go on."""
     progress, health = run.progress, run.progress.health
-    ends_stage = progress.stage_step == run.facts.stages[progress.stage].train.steps
     if fault := divergence.weights_fault(_scorer(engine), rows, first_row, health):
         return fault
-    if ends_stage and health.risen:
-        fault = f"its loss has risen from about {health.lowest:.3g} to {health.average:.3g}"
-    elif ends_stage and health.bad_in_a_row == progress.stage_step:
-        fault = "no step of the stage had a sound loss and gradient"
+    divergence.compare_with_first_step(_scorer(engine), rows, engine.config.train.rows, health)
+    fault = health.verdict(progress.stage_step) if run.ends_stage else ""
+    if run.ends_stage and health.spiking and not fault:
+        console.warn(f"the stage ends on a high loss, {health.last:.3g}, which may be a spike or just hard rows")
 
     # A run may recover from a spike, so it is saved meanwhile. Such a checkpoint never displaces the last sound one.
-    sound = not fault if ends_stage else not (health.risen or health.bad_in_a_row)
     logger.sync()
     try:
-        run.checkpoint = checkpoint.save(run.folder, engine, progress, run.facts, sound)
+        run.checkpoint = checkpoint.save(run.folder, engine, progress, run.facts, health.sound)
     except checkpoint.NotFinite as error:
         return str(error)
     if engine.layout.rank == 0:
@@ -182,9 +186,8 @@ def _save(run: Run, engine: Engine, rows: Rows, first_row: int, logger: Logger) 
 
 
 def _evaluation_is_due(run: Run, config: Config) -> bool:
-    progress, every = run.progress, config.eval.every
-    ends_stage = progress.stage_step == run.facts.stages[progress.stage].train.steps
-    return every > 0 and (ends_stage or progress.step % every == 0)
+    every = config.eval.every
+    return every > 0 and (run.ends_stage or run.progress.step % every == 0)
 
 
 def _evaluate(run: Run, engine: Engine, rows: Rows) -> dict[str, Path]:

@@ -163,7 +163,10 @@ def _shaping(stage: Config) -> dict[str, Any]:
 
 
 def _differences(recorded: Config, today: Config) -> dict[str, str]:
-    return differences(_comparable(recorded), _comparable(today))
+    found = differences(_comparable(recorded), _comparable(today))
+    if recorded.model.position_kinds == today.model.position_kinds:  # null stands for model.pattern
+        found.pop("model.positions.pattern", None)
+    return found
 
 
 def _comparable(stage: Config) -> dict[str, Any]:

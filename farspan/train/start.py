@@ -45,6 +45,11 @@ class Run:
         before = self.progress.step - self.progress.stage_step
         return before + sum(stage.train.steps for stage in self.facts.stages[self.progress.stage :])
 
+    @property
+    def ends_stage(self) -> bool:
+        """Whether its last step so far was the last of a stage."""
+        return self.progress.stage_step == self.facts.stages[self.progress.stage].train.steps
+
     def write_config(self) -> None:
         stages = self.facts.stages
         if self.facts.replanned and (len(self.facts.held_out.documents) or self.facts.held_out.tails):

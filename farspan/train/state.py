@@ -104,6 +104,9 @@ def groups_of(data: DataConfig) -> list[str]:
     return [generated.get(group[0], "text") for group in data.mixture]
 
 
-def objective(stage: int, config: Config, weights: list[float]) -> str:
-    """A name for what the loss measures."""
-    return f"stage {stage + 1}, weights {[float(weight) for weight in weights]}, distill {config.train.distill}"
+def objective(config: Config, weights: list[float]) -> str:
+    """A name for what the loss measures within a stage.
+
+    A step's loss is a mean over its targets. So rows with few targets count in full alone, and hardly beside others.
+    """
+    return f"weights {[float(weight) for weight in weights]}, rows {config.train.rows}, distill {config.train.distill}"
