@@ -2,7 +2,7 @@
 stages:
 - run:
     seed: 0
-    time_limit: null
+    time_limit: 0.0
   model:
     pretrained: null
     family: null
@@ -106,7 +106,7 @@ stages:
     name: null
 - run:
     seed: 0
-    time_limit: null
+    time_limit: 0.0
   model:
     pretrained: null
     family: null
