@@ -132,7 +132,10 @@ class ModelConfig:
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "ModelConfig":
         """From keys that are already typed, such as those of a checkpoint."""
-        sections = {"rope": RopeConfig(**settings["rope"]), "positions": PositionsConfig(**settings["positions"])}
+        sections: dict[str, Any] = {
+            "rope": RopeConfig(**settings["rope"]),
+            "positions": PositionsConfig(**settings["positions"]),
+        }
         return cls(**settings | sections)
 
     @cached_property
