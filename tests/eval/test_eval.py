@@ -1,5 +1,4 @@
 import json
-import re
 import sys
 
 import launching
@@ -7,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from commands import BYTES, command
-from hf_models import their_logits
+from hf_models import save_run, their_logits
 from safetensors.torch import load_file, save_file
 from tiny import CPU, random_tokens, tiny_config, tiny_model
 from torch.nn import functional as F
@@ -150,9 +149,11 @@ def test_two_ranks_give_the_figures_of_one(model, data, tmp_path, kind):
         "export MODEL out model.sink_tokens=4",
     ],
 )
-def test_a_mistake_is_answered_before_torch_is_imported(model, arguments):
-    words = arguments.replace("MODEL", model).split()
+def test_a_mistake_with_a_run_is_answered_before_torch_is_imported(tmp_path, monkeypatch, arguments):
+    """A Hugging Face folder is read by transformers' AutoConfig, which imports torch."""
+    monkeypatch.chdir(tmp_path)
+    words = arguments.replace("MODEL", save_run(tmp_path / "run").name).split()
     log = launching.run([sys.executable, "-X", "importtime", "-m", "farspan", *words], ok=False).stderr
     assert log.splitlines()[-1].startswith("Error: ")
     assert "Traceback" not in log
-    assert "click" in log and not re.search(r"\| +torch$", log, re.M)
+    assert "torch" not in log

@@ -17,7 +17,7 @@ from farspan.eval.scoring import Scorer
 from farspan.eval.tasks import TASKS, Suite, build, haystack
 
 
-@pytest.fixture(scope="module", params=["bytes", "smollm2"])
+@pytest.fixture(scope="module", params=["bytes", pytest.param("smollm2", marks=pytest.mark.hub)])
 def tokenizer(request):
     return BYTES if request.param == "bytes" else Tokenizer.load(SMOL)
 
@@ -97,6 +97,7 @@ def test_effective_length_ends_at_the_first_failure():
     assert retrieval.summarize(outcomes, None)["effective_length"] == {"copy": 128}
 
 
+@pytest.mark.hub
 def test_smollm2_finds_a_needle_that_its_untrained_conversion_misses():
     tokenizer, suite = Tokenizer.load(SMOL), Suite(("needle",), (200,), (0.1,), samples=1)
 
