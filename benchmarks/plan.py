@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.step import IN_A_FOLDER, launched, row
 
 STEPS = 2  # the last is timed
+MEDIUM = "model.dim=512 model.heads=8 model.kv_heads=2 model.mlp_dim=2048 model.layers=6"
 WIDE = "model.dim=768 model.heads=12 model.kv_heads=4 model.mlp_dim=2048 model.layers=8"
 # The planner's constants were fitted to these.
 FITTED = {
@@ -20,14 +21,16 @@ FITTED = {
     "128K vocabulary, untied, 1,024": (1, "small model.vocab_size=131072 model.tie_embeddings=false data.length=1024"),
     "small, 8,192, sp 2, ZeRO-2": (2, "small data.length=8192 parallel.sp=2 parallel.zero=2"),
     "57M, bf16, dp 2, ZeRO-3": (2, f"small {WIDE} data.length=512 train.rows=2 parallel.zero=3 train.precision=bf16"),
+    "57M, recomputed, 2,048, sp 2": (2, f"small {WIDE} data.length=2048 train.recompute=true parallel.sp=2"),
 }
 UNSEEN = {
+    "27M, 4 rows of 1,024, dp 2": (2, f"small {MEDIUM} data.length=1024 train.rows=4 train.micro_rows=1"),
+    "27M, 4,096 in chunks of 1,024, ZeRO-2": (1, f"small {MEDIUM} data.length=4096 train.chunk=1024 parallel.zero=2"),
     "12 layers of 9/3 heads, 4,096": (1, "small model.layers=12 model.heads=9 model.kv_heads=3 data.length=4096"),
     "`F`, 32K vocabulary, 16 rows of 256": (
         1,
         "small model.pattern=F model.vocab_size=32768 data.length=256 train.rows=16",
     ),
-    "57M, recomputed, 2,048, sp 2": (2, f"small {WIDE} data.length=2048 train.recompute=true parallel.sp=2"),
     "`FL`, 12,288, sp 2, chunks, keys in a folder": (
         2,
         f"small model.pattern=FL data.length=12288 parallel.sp=2 train.chunk=2048 {IN_A_FOLDER}",

@@ -12,7 +12,6 @@ ADVICE = (
     "Set train.recompute=true, train.chunk=4096 or train.micro_rows=1; with several devices, raise parallel.sp or "
     "parallel.zero; or lower data.length. `farspan plan CONFIG --devices N --memory GIB` says what fits"
 )
-CPU_RUNTIME = 650 * 2**20  # Python with torch, DeepSpeed and wandb, and oneDNN's compiled kernels
 GPU_RUNTIME = 2 * 2**30  # the CUDA context, NCCL and the libraries' workspaces
 HOST_RUNTIME = 4 * 2**30  # of a GPU's rank: the CUDA libraries, the compiler, and a checkpoint on its way to disk
 SLACK = 1.15  # what an allocator holds for each byte of short-lived tensors
@@ -56,8 +55,8 @@ def peak(config: Config, machine: Machine, budget: Budget) -> dict[str, int]:
     activations = SLACK * tokens * _token_bytes(config, budget, size, machine.gpu)
     loss, loss_is_freed = _loss_bytes(config, tokens, size, machine.gpu)
     parts = {
-        "runtime": GPU_RUNTIME if machine.gpu else CPU_RUNTIME,
-        **_model_state(config, machine, size),
+        "runtime": GPU_RUNTIME if machine.gpu else _cpu_runtime(),
+        **_model_state(config, machine, budget, size),
         "activations": activations,
         "loss": loss,
         "keys": _keys_on_device(config, machine, budget, size),
@@ -65,7 +64,7 @@ def peak(config: Config, machine: Machine, budget: Budget) -> dict[str, int]:
     }
     # ZeRO's buckets come once the logits have gone, and the update once the activations have gone too.
     freed = loss if loss_is_freed else 0
-    buckets = _bucket_bytes(config, size) - freed
+    buckets = _bucket_bytes(config, size, machine.gpu) - freed
     update = _update_bytes(config, machine) - freed - (activations if machine.gpu else 0)
     parts["buffers"] = max(buckets, update, 0)
     return {name: int(part) for name, part in parts.items()}
@@ -88,12 +87,18 @@ def disk(config: Config, machine: Machine, budget: Budget) -> int:
     return 0 if config.parallel.offload_keys in (None, "host") else shelved(config, machine, budget)
 
 
+def _cpu_runtime() -> int:
+    from farspan.kernels.cpu.tuning import RUNTIME_BYTES  # imports torch, which a plan for GPUs does without
+
+    return RUNTIME_BYTES
+
+
 def _row_bytes(config: Config, machine: Machine) -> int:
     """Every rank sees all of a step's rows, and keeps its own for this step and the next."""
     return ROW_BYTES * config.data.length * (config.train.rows + 2 * step_rows(config, machine.devices))
 
 
-def _model_state(config: Config, machine: Machine, size: int) -> dict[str, float]:
+def _model_state(config: Config, machine: Machine, budget: Budget, size: int) -> dict[str, float]:
     model, zero = config.model, config.parallel.zero
     count, trained = compute.parameters(model), compute.trained_parameters(config)
     adapters = trained if config.train.lora.rank else 0
@@ -108,8 +113,12 @@ def _model_state(config: Config, machine: Machine, size: int) -> dict[str, float
     if config.train.distill:
         weights += size * count
     fresh_gradients = size * min(gathered, trained)  # those that the backward pass has made and ZeRO has not yet taken
-    if zero == 1:
-        gradients: float = 4 * trained + (fresh_gradients if size == 2 else 0)  # in fp32 they are the sum itself
+    if _keeps_one_sum(config, size):
+        gradients: float = 4 * trained + fresh_gradients
+    elif zero == 1:
+        # It sums all gradients until the last backward pass of a step, and then keeps only its own share.
+        sums = config.train.chunk or step_rows(config, machine.devices) > budget.pass_rows
+        gradients = 4 * own + (4 * trained if sums else 0)
     elif zero == 3 and offloaded:
         gradients = fresh_gradients
     else:
@@ -121,13 +130,20 @@ def _model_state(config: Config, machine: Machine, size: int) -> dict[str, float
     }
 
 
-def _bucket_bytes(config: Config, size: int) -> float:
+def _keeps_one_sum(config: Config, size: int) -> bool:
+    """Under ZeRO-1 in bf16, DeepSpeed has an optimizer that reduces one whole fp32 gradient where it lies."""
+    return config.parallel.zero == 1 and size == 2 and not config.parallel.offload
+
+
+def _bucket_bytes(config: Config, size: int, gpu: bool) -> float:
     """One bucket of gradients fills while another travels. ZeRO-3 also copies the one that it sends."""
-    parallel = config.parallel
-    if parallel.zero == 1 and size == 2 and not parallel.offload:  # DeepSpeed reduces the fp32 sum where it lies
+    trained = compute.trained_parameters(config)
+    if _keeps_one_sum(config, size):
         return 0
-    buckets = 3 if parallel.zero == 3 else 2
-    return buckets * 4 * sizes.bucket(compute.trained_parameters(config))
+    if config.parallel.zero == 3:
+        return 3 * 4 * sizes.bucket(trained)
+    room = 2 * sizes.bucket(trained)
+    return 4 * (room if gpu else min(room, trained))  # on a CPU, pages that are never written take no memory
 
 
 def _update_bytes(config: Config, machine: Machine) -> float:

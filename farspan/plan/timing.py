@@ -14,7 +14,7 @@ HIDDEN_SHARE = 0.7  # of ZeRO's traffic, behind the computation
 GPU_UPDATES, HOST_UPDATES = 50e9, 0.5e9  # parameters per second through the optimizer
 CPU_HALF_RATE_DIM = 100
 CPU_LINK_COPIES = 20  # gloo's bytes go at this fraction of the memory's rate
-CPU_UPDATE_BYTES = 200  # the optimizer and ZeRO's copies cost as much as moving this many for each parameter
+CPU_UPDATE_BYTES = 400  # the optimizer and ZeRO's copies cost as much as moving this many for each parameter
 
 
 class Rates(NamedTuple):

@@ -15,6 +15,8 @@ AMD = _HAS_ONEDNN and bool(torch.cpu.get_capabilities().get("sse4a"))  # only AM
 ONEDNN = AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Without instructions for it, torch multiplies bf16 8 to 60 times slower than fp32, in which it sums anyway.
 WIDEN = not (_HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+# Python with torch, DeepSpeed and wandb, and oneDNN's compiled kernels if it does the products.
+RUNTIME_BYTES = (680 if ONEDNN else 600) * 2**20
 
 _THREADS = torch.get_num_threads()  # before `tune` shares them out
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for two settings of its allocator
