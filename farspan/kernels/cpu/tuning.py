@@ -36,3 +36,9 @@ def tune() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_TRIM_THRESHOLD, -1)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
+
+
+def release_freed_memory() -> None:
+    """Hand the heap's gaps back to the system. `tune` keeps them, and over many chunks they add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
