@@ -19,7 +19,7 @@ UNTIMED = ["balance", "memory"]
 def product_rates() -> dict:
     import torch
 
-    from benchmarks.attention import fastest
+    from farspan.kernels.cpu.rates import fastest
     from farspan.kernels.ops import linear
 
     a = torch.randn(2048, 2048)

@@ -1,7 +1,5 @@
 """CPU attention alone, forward and backward, counting 14 H D FLOPs for each visible pair."""
 
-import time
-from collections.abc import Callable
 from itertools import accumulate
 
 import torch
@@ -9,6 +7,7 @@ from torch.nn import functional as F
 
 import farspan
 from benchmarks.step import row
+from farspan.kernels.cpu.rates import fastest
 from farspan.kernels.mask import Mask
 
 CASES = {  # window, documents, heads, key heads, type
@@ -22,15 +21,6 @@ CASES = {  # window, documents, heads, key heads, type
     "full, 1,024 documents of 8": (None, [8] * 1024, 4, 2, torch.float32),
     "full, one document of 256": (None, [256], 4, 2, torch.float32),
 }
-
-
-def fastest(function: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def compare(name: str, window: int | None, lengths: list[int], heads: int, groups: int, dtype: torch.dtype) -> dict:

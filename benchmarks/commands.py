@@ -8,13 +8,13 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from benchmarks.attention import fastest
 from benchmarks.step import row
 from benchmarks.train import SMOL
 from farspan import store
 from farspan.config.load import load_config
 from farspan.data.tokenizer import Tokenizer
 from farspan.data.validation import HeldOut
+from farspan.kernels.cpu.rates import fastest
 from farspan.model import weights
 from farspan.train import checkpoint, retention
 from farspan.train.engine import Engine

@@ -10,7 +10,7 @@ from farspan.kernels.cpu.matmul import matmul
 from farspan.kernels.mask import Mask
 
 
-def _fastest(work: Callable[[], object], repeats: int = 4) -> float:
+def fastest(work: Callable[[], object], repeats: int = 4) -> float:
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -22,7 +22,7 @@ def _fastest(work: Callable[[], object], repeats: int = 4) -> float:
 def matmul_flops(dtype: torch.dtype) -> float:
     size = 1024
     a = torch.randn(size, size).to(dtype)
-    return 2 * size**3 / _fastest(lambda: matmul(a, a), repeats=8)
+    return 2 * size**3 / fastest(lambda: matmul(a, a), repeats=8)
 
 
 def attention_flops(dtype: torch.dtype, head_dim: int) -> float:
@@ -35,10 +35,10 @@ def attention_flops(dtype: torch.dtype, head_dim: int) -> float:
         out, lse = attention.forward(q, k, k, mask, None)
         attention.backward(q, q, k, k, out, lse, mask, None)
 
-    return 14 * q[0].numel() * mask.pairs / _fastest(both_ways)
+    return 14 * q[0].numel() * mask.pairs / fastest(both_ways)
 
 
 def bytes_per_second() -> float:
     """Through a tensor that is too large for the caches."""
     x = torch.zeros(2**25)
-    return 2 * x.nbytes / _fastest(lambda: x.add_(1))
+    return 2 * x.nbytes / fastest(lambda: x.add_(1))
