@@ -1,17 +1,20 @@
-# A pretrained model, such as one from `farspan convert`, set to four times its length and trained on short rows.
-# These few steps are only a trial, and too few for a usable model; docs/extend.md has the figures.
-#   farspan train extend model.pretrained=my-hybrid "data.path={my-text/: 1, 'synthetic:chat': 1}"
-# For a model with no chat template, write synthetic:facts in place of synthetic:chat.
+# A pretrained model, such as one from `farspan convert`, taken to four times its length on short rows.
+#   farspan train extend model.pretrained=my-hybrid "data.path={my-text/: 1, 'synthetic:lookup': 1}"
+# For a model with no chat template, write synthetic:facts in place of synthetic:lookup.
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
-  rope: {scaling: yarn, factor: 4}  # on every layer, as servers need
+  # Only full layers meet more keys than before, so only they get YaRN's sharper attention.
+  rope: {scaling: yarn, factor: 4, local: {attention_factor: 1}}
 data:
-  path: {"stdlib:": 1, "synthetic:chat": 1}
-  length: 2048
+  path: {"stdlib:": 1, "synthetic:lookup": 1}
+  length: 1536
   skip_positions: true
+  stand_ins: 0.25
 train:
-  steps: 32
-  lr: 1.0e-4
-  warmup: 0.1
+  steps: 360
+  lora: {rank: 16}
+  lr: 5.0e-4
+  warmup: 0.03
+  final_lr: 0
   weight_decay: 0
 eval: {every: 0}

@@ -30,6 +30,9 @@ class Batch:
     extents: Tensor  # the length of the token's document, which dynamic NTK scales by
     bounds: tuple[int, ...]  # of the whole row, even in a piece: any rank or chunk can work out its own mask
     skips: Tensor | None = None  # [T] what full layers add to the positions, under data.skip_positions
+    # Under data.stand_ins, as data/stand_ins.py describes. They are given together, and only with `skips`.
+    gaps: Tensor | None = None  # [T] how many gaps of the token's document lie wholly before it
+    stands_for: Tensor | None = None  # [T] how many skipped tokens its key counts for besides itself
 
     @classmethod
     def pack(cls, documents: Sequence[ArrayLike], length: int = 0) -> Self:
@@ -54,25 +57,31 @@ class Batch:
     @classmethod
     def join(cls, rows: Sequence["Batch"]) -> Self:
         """The rows end to end, as one."""
-        if any(row.skips is not None for row in rows):
-            rows = [replace(row, skips=torch.zeros_like(row.tokens)) if row.skips is None else row for row in rows]
-        columns = [torch.cat(parts) for parts in zip(*(row.columns for row in rows), strict=True)]
+        count = max(len(row.columns) for row in rows)
+        # Zeros in an optional column change nothing.
+        filled = [[*row.columns, *[torch.zeros_like(row.tokens)] * (count - len(row.columns))] for row in rows]
+        columns = [torch.cat(parts) for parts in zip(*filled, strict=True)]
         lengths = (end - start for row in rows for start, end in pairwise(row.bounds))
         return cls._of(columns, (0, *accumulate(lengths)))
 
     @classmethod
     def _of(cls, columns: Iterable[Tensor], bounds: tuple[int, ...]) -> Self:
-        tokens, targets, positions, extents, *skips = columns
-        return cls(tokens, targets, positions, extents, bounds, *skips)
+        tokens, targets, positions, extents, *optional = columns
+        return cls(tokens, targets, positions, extents, bounds, *optional)
 
     @property
     def columns(self) -> tuple[Tensor, ...]:
-        always = self.tokens, self.targets, self.positions, self.extents
-        return always if self.skips is None else (*always, self.skips)
+        optional = [column for column in (self.skips, self.gaps, self.stands_for) if column is not None]
+        return self.tokens, self.targets, self.positions, self.extents, *optional
 
     @property
     def unskipped(self) -> Self:
-        return replace(self, skips=None)
+        return replace(self, skips=None, gaps=None, stands_for=None)
+
+    @property
+    def documents(self) -> list["Batch"]:
+        """Each as a row of its own."""
+        return [replace(self.piece(start, end), bounds=(0, end - start)) for start, end in pairwise(self.bounds)]
 
     def __len__(self) -> int:
         return len(self.tokens)

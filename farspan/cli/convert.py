@@ -28,7 +28,12 @@ seed_option = click.option("--seed", default=0, show_default=True, type=click.In
 @click.option("--budget", type=click.IntRange(0), help="How many layers stay full.  [default: a third]")
 @data_option
 @click.option("--length", type=click.IntRange(2), help="Tokens in a passage.  [default: the model's, up to 24,576]")
-@click.option("--distill", default=0, metavar="STEPS", type=click.IntRange(0), help="Then tune the layers together.")
+@click.option(
+    "--distill",
+    metavar="STEPS",
+    type=click.IntRange(0),
+    help="Then tune the layers together.  [default: 48 for a chat model, else 0]",
+)
 @seed_option
 @shared.json_option
 def convert(
@@ -38,13 +43,14 @@ def convert(
     budget: int | None,
     data: str | None,
     length: int | None,
-    distill: int,
+    distill: int | None,
     seed: int,
     as_json: bool,
 ) -> None:
     """Turn MODEL, which has full attention, into a hybrid that servers run, in the new folder DIR."""
     from farspan.cli.models import settings, tokenizer_of
     from farspan.convert import defaults
+    from farspan.data.chat.template import is_chat_model
     from farspan.hf.layers import kinds_of
 
     given = {override.partition("=")[0] for override in overrides}
@@ -60,13 +66,14 @@ def convert(
     require(isinstance(config.model.window, int), "servers take one window for all local layers; give one model.window")
     length = length or defaults.length(config.model)
     tokenizer = tokenizer_of(config)
+    chat = is_chat_model(tokenizer)
+    if distill is None:
+        distill = defaults.CHAT_STEPS if chat else 0
     text = _text(config, tokenizer, data, length, passages=3 + distill)
 
     from farspan.convert.run import Options, convert
-    from farspan.data.chat.template import is_chat_model
 
-    options = Options(budget, length, distill, is_chat_model(tokenizer), seed)
-    report = convert(config, tokenizer, text, folder, options)
+    report = convert(config, tokenizer, text, folder, Options(budget, length, distill, chat, seed))
     for warning in report["export"]["warnings"]:
         console.warn(warning)
     if as_json:

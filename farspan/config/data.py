@@ -49,10 +49,16 @@ class DataConfig:
     vocab_size: int = 8192  # of a tokenizer trained here
     length: int = 16384  # tokens in a row
     skip_positions: bool = False  # full layers see each document's positions jump ahead, to the model's context length
+    stand_ins: float = 0.0  # with skip_positions: the share of a row that is other text, standing for what is skipped
     validation: float = 0.01  # share of documents held out; 0 for none
     validation_path: Any = None  # sources to validate on, in place of a share of the training documents
     validation_from: str | None = None  # a run whose held-out documents this one holds out too
     cache: str | None = None  # folder of prepared data; null is `prepared` beside the run folder
+
+    @property
+    def room(self) -> int:
+        """The tokens of a row that its own documents fill."""
+        return self.length - math.ceil(self.stand_ins * self.length)
 
     @property
     def sources(self) -> list[Source]:
@@ -85,6 +91,7 @@ class DataConfig:
         within("data", self, ["length"], 2, MAX_LENGTH)
         within("data", self, ["vocab_size"], 257, MAX_VOCABULARY)
         within("data", self, ["validation"], 0, 0.5)
+        self._check_stand_ins()
         unweighted = [source.name for source in self.sources if source.weight is None]
         require(
             len(unweighted) in (0, len(self.sources)),
@@ -93,6 +100,16 @@ class DataConfig:
         for source in self.validation_sources:
             require(not source.synthetic, f"data.validation_path names {source.path}; name files or a hub data set")
             require(source.weight is None, "data.validation_path takes no weights, as each source has its own loss")
+
+    def _check_stand_ins(self) -> None:
+        within("data", self, ["stand_ins"], 0, 0.5)
+        if not self.stand_ins:
+            return
+        require(self.skip_positions, "data.stand_ins fills the gaps of data.skip_positions; set both or neither")
+        require(
+            not self.sources or not all(source.synthetic for source in self.sources),
+            "data.stand_ins are taken from text, and data.path has none; add some, or set data.stand_ins=0",
+        )
 
     def _sources(self, key: str) -> list[Source]:
         named: dict[str, Source] = {}

@@ -250,7 +250,7 @@ def _build(brought: Tree, layers: list[Tree]) -> Config:
         _check_shape(pretrained, config.model)
         config = replace(config, model=extended(pretrained, config.model, said))
     if config.data.skip_positions:
-        check_skips(config.model, config.data.length)
+        check_skips(config.model, config.data)
     return config
 
 

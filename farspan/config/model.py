@@ -1,5 +1,6 @@
 """The settings of the model, and what they come to for each layer."""
 
+import math
 import re
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -56,6 +57,13 @@ class RopeConfig:
         if self.scaling not in ("none", "linear"):
             keys.append("original_length")
         return {key: getattr(self, key) for key in keys}
+
+    @property
+    def amplitude(self) -> float:
+        """The scale of cos and sin."""
+        if self.scaling != "yarn":
+            return 1.0
+        return self.attention_factor or 1 + 0.1 * math.log(self.factor)
 
     def check(self, key: str) -> None:
         within(key, self, ["theta"], 1.001)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from farspan.config.data import DataConfig
 from farspan.config.model import SECTIONS, ModelConfig, RopeConfig
 from farspan.errors import require
 
@@ -51,15 +52,19 @@ def extended(pretrained: ModelConfig, model: ModelConfig, said: dict[str, Any]) 
     return replace(model, context_length=reach(after) or length)
 
 
-def check_skips(model: ModelConfig, row_length: int) -> None:
-    """What data.skip_positions needs."""
+def check_skips(model: ModelConfig, data: DataConfig) -> None:
+    """What data.skip_positions and data.stand_ins need."""
     ropes = [layer.rope for layer in model.schedule if layer.window is None]
     require(
         ropes and all(rope and rope.scaling != "dynamic" for rope in ropes),
         "data.skip_positions acts on full layers whose RoPE has a fixed scaling, and this model's do not; leave it out",
     )
     require(
-        context_length(model) > row_length,
-        f"data.skip_positions has nothing to skip, as rows of data.length={row_length} fill the model's context; "
+        context_length(model) > data.length,
+        f"data.skip_positions has nothing to skip, as rows of data.length={data.length} fill the model's context; "
         "extend it with model.rope or model.context_length, or use shorter rows",
+    )
+    require(
+        not data.stand_ins or model.head_dim < 256,
+        f"data.stand_ins widens heads, and kernels take none past 256; with model.head_dim={model.head_dim} use 0",
     )

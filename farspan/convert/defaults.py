@@ -7,6 +7,7 @@ WIDEST_WINDOW = 4096
 WINDOW_STEP = 64  # kernels take keys in tiles
 LONGEST_PASSAGE = 24576  # tokens; the default text holds three of these in any usual tokenizer
 SINK_TOKENS = 4  # they stand in for the fitted sinks while the layers are chosen
+CHAT_STEPS = 48  # of distillation; a base model has no turn to keep to, and gets none
 
 
 def budget(model: ModelConfig) -> int:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from farspan.data.chat import generated
+from farspan.data.chat import generated, lookups
 from farspan.data.synthetic import quiz
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 
 FACTS = 8  # in a passage of plain text
 KINDS = 2  # of facts, so that each has others that look like it
+QUESTIONS = 12  # that distillation asks a chat model about one passage
 
 
 class Passage(NamedTuple):
@@ -24,12 +25,10 @@ def passages(
 ) -> list[Passage]:
     """Each has about `length` tokens, from its own part of `text`. With `chat`, every other one is a conversation."""
     rng = np.random.default_rng(seed)
-    fillers = np.resize(np.roll(text, -rng.integers(len(text))), (count, length))
     made = []
-    for filler, as_chat in zip(fillers, cycle([chat, False])):
+    for filler, as_chat in zip(_fillers(text, length, count, rng), cycle([chat, False])):
         if as_chat:
-            words = tokenizer.decode(filler.tolist()).split(" ")
-            tokens, answers = generated.conversation(tokenizer, length, rng, words)
+            tokens, answers = generated.conversation(tokenizer, length, rng, _words(tokenizer, filler))
         else:
             tokens, answers = quiz(tokenizer, filler, window, FACTS, rng, KINDS)
         require(
@@ -39,3 +38,26 @@ def passages(
         )
         made.append(Passage(tokens, answers))
     return made
+
+
+def groups(
+    tokenizer: Tokenizer, text: np.ndarray, length: int, window: int, count: int, seed: int, chat: bool
+) -> list[list[Passage]]:
+    """`count` passages in all. Conversations come in groups that differ only in their one question and its answer."""
+    if not chat:
+        return [[passage] for passage in passages(tokenizer, text, length, window, count, seed, chat)]
+    rng = np.random.default_rng(seed)
+    sizes = [min(QUESTIONS, left) for left in range(count, 0, -QUESTIONS)]
+    made = []
+    for filler, size in zip(_fillers(text, length, len(sizes), rng), sizes, strict=True):
+        conversations = lookups.first_turns(tokenizer, length, size, rng, _words(tokenizer, filler))
+        made.append([Passage(*conversation) for conversation in conversations])
+    return made
+
+
+def _fillers(text: np.ndarray, length: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    return np.resize(np.roll(text, -rng.integers(len(text))), (count, length))
+
+
+def _words(tokenizer: Tokenizer, filler: np.ndarray) -> list[str]:
+    return tokenizer.decode(filler.tolist()).split(" ")

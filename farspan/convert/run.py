@@ -1,4 +1,4 @@
-"""A whole conversion: choose the full layers, fit the sinks, distil if asked, export, and judge the export."""
+"""A whole conversion: choose the full layers, fit the sinks, distil, export, and judge the export."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from farspan.config.schema import Config
 from farspan.convert import defaults, layers, sinks
 from farspan.convert.distill import distill
 from farspan.convert.judge import judge, suite_for
-from farspan.convert.passages import Passage, passages
+from farspan.convert.passages import Passage, groups, passages
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 from farspan.eval.quiz import check
@@ -38,7 +38,7 @@ class Options:
 class Calibration(NamedTuple):
     for_choice: list[Passage]
     for_fit: list[Passage]
-    for_distillation: list[Passage]
+    for_distillation: list[list[Passage]]
 
 
 def convert(config: Config, tokenizer: Tokenizer, text: np.ndarray, folder: Path, options: Options) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def _calibration(tokenizer: Tokenizer, text: np.ndarray, window: int, options: O
     return Calibration(
         draw(shorter, count=PASSAGES, seed=options.seed),
         draw(options.length, count=PASSAGES, seed=options.seed + 1),
-        draw(shorter, count=options.distill, seed=options.seed + 2),
+        groups(tokenizer, text, shorter, window, options.distill, options.seed + 2, options.chat),
     )
 
 

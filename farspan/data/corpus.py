@@ -43,4 +43,4 @@ class Corpus:
         return {name: rows for each in splits for name, rows in each.validation.items() if len(rows)}
 
     def _split(self, shard: Shard) -> Split:
-        return split(shard, self.held_out, self.data.length, self.tokenizer.prefix)
+        return split(shard, self.held_out, self.data.room, self.tokenizer.prefix)

@@ -28,7 +28,7 @@ def report(corpus: Corpus, config: Config) -> dict[str, Any]:
         "length": config.data.length,
         "rows": rows,
         "validation_rows": sum(map(len, validation)),
-        "padding": 1 - trained / (rows * config.data.length) if rows else 0.0,
+        "padding": 1 - trained / (rows * config.data.room) if rows else 0.0,
         "window": window,
         "beyond_window": _beyond(sizes, window),
         "beyond_window_in_rows": sum(_beyond(packed.pieces[1], window) for packed in train + validation),
@@ -47,7 +47,7 @@ def _source(source: Source, corpus: Corpus, config: Config) -> dict[str, Any]:
     shard = corpus.shards[group]
     span = shard.sources[source.name]
     sizes = shard.sizes[span.start : span.stop]
-    too_long = int(shard.too_long(config.data.length)[span.start : span.stop].sum())
+    too_long = int(shard.too_long(config.data.room)[span.start : span.stop].sum())
     return {
         "name": source.name,
         "share": share * int(sizes.sum()) / len(shard.ids),

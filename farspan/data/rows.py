@@ -16,6 +16,7 @@ from farspan.data import synthetic
 from farspan.data.corpus import Corpus
 from farspan.data.skips import with_skips
 from farspan.data.split import Packed
+from farspan.data.stand_ins import STRETCH_EVERY, span_sizes, with_stand_ins
 
 
 def shuffled(index: int, count: int, key: object) -> int:
@@ -97,7 +98,7 @@ def source_keys(corpus: Corpus) -> list[str]:
     """For each group of the mixture, a name that depends on its rows and not on its path."""
     paths, keys = {source.name: source.path for source in corpus.data.sources}, list[str]()
     for group in corpus.data.mixture:
-        key = f"{corpus.shards[group].digest}/{corpus.data.length}" if group in corpus.shards else paths[group[0]]
+        key = f"{corpus.shards[group].digest}/{corpus.data.room}" if group in corpus.shards else paths[group[0]]
         while key in keys:
             key += "+"  # the same text under a second name is a second source
         keys.append(key)
@@ -110,7 +111,8 @@ class Rows:
     def __init__(
         self, corpus: Corpus, config: Config, place: Place | None = None, weights: Sequence[float] | None = None
     ) -> None:
-        self.corpus, self.seed, self.length = corpus, config.run.seed, config.data.length
+        self.corpus, self.seed, self.length = corpus, config.run.seed, config.data.room
+        self.stand_ins = config.data.length - config.data.room  # tokens
         self.skip_to = context_length(config.model) if config.data.skip_positions else None
         self.groups, self.keys = list(corpus.data.mixture), source_keys(corpus)
         weights = weights or list(corpus.data.mixture.values())
@@ -133,7 +135,25 @@ class Rows:
         if not self.skip_to:
             return row
         rng = np.random.default_rng([self.seed, self.place.seeds[self.keys[source]], turn, self.skip_to])
-        return with_skips(row, self.skip_to, rng)
+        if not self.stand_ins:
+            return with_skips(row, self.skip_to, rng)
+        if self._stays_short(source, turn):
+            return row
+        spans = [self._other_text(size, rng) for size in span_sizes(self.stand_ins)]
+        return with_stand_ins(row, spans, self.skip_to, self.corpus.tokenizer.line_ends, rng)
+
+    def _stays_short(self, source: int, turn: int) -> bool:
+        return source in self.packed and turn % STRETCH_EVERY != 0
+
+    def _other_text(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """From a random training row, so never a held-out document. It has no token that starts or ends one."""
+        sources = list(self.packed)
+        weights = np.array([self.weights[source] for source in sources], float)
+        rows = self.packed[rng.choice(sources, p=weights / weights.sum())]
+        tokens = np.concatenate(rows[int(rng.integers(len(rows)))])
+        tokens = tokens[~np.isin(tokens, list(self.corpus.tokenizer.special))]
+        start = rng.integers(max(len(tokens) - size, 0), endpoint=True)
+        return np.resize(tokens[start:], size)
 
     def _unskipped(self, source: int, turn: int) -> Batch:
         if source in self.packed:
@@ -146,8 +166,9 @@ class Rows:
         """Of a training row, without its padding."""
         source, turn = self._turn(number)
         if source not in self.packed:
-            return self.length
-        return int(self.packed[source].pieces_of(self._row(source, turn))[1].sum())
+            return self.corpus.data.length
+        own = int(self.packed[source].pieces_of(self._row(source, turn))[1].sum())
+        return own if self._stays_short(source, turn) else own + self.stand_ins
 
     def _batch(self, rows: Packed, number: int) -> Batch:
         batch = Batch.pack(rows[number], self.length)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from farspan.batch import Batch
-from farspan.data.chat import generated
+from farspan.data.chat import generated, lookups
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import require
 
@@ -99,7 +99,13 @@ def chat(tokenizer: Tokenizer, length: int, rng: Generator) -> Batch:
     return Batch.pack([ids], length).predicting(targets)
 
 
-TASKS = {"copy": copy, "shuffle": shuffle, "facts": facts, "chat": chat}
+def lookup(tokenizer: Tokenizer, length: int, rng: Generator) -> Batch:
+    """The same, where each question asks for one of many notes that look alike."""
+    ids, targets = lookups.conversation(tokenizer, length, rng)
+    return Batch.pack([ids], length).predicting(targets)
+
+
+TASKS = {"copy": copy, "shuffle": shuffle, "facts": facts, "chat": chat, "lookup": lookup}
 
 
 def row(name: str, tokenizer: Tokenizer, length: int, rng: Generator) -> Batch:

@@ -100,6 +100,12 @@ class Tokenizer:
         return np.delete(np.arange(self.size), list(self.special))
 
     @cached_property
+    def line_ends(self) -> np.ndarray:
+        """The ids whose text has a line break."""
+        texts = self.raw.decode_batch([[token] for token in range(self.size)])
+        return np.flatnonzero(["\n" in text for text in texts])
+
+    @cached_property
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(f"{self.eos} {self.raw.to_str()}".encode())
 

@@ -12,6 +12,7 @@ from farspan.config.model import SECTIONS, ModelConfig
 from farspan.errors import UserError
 from farspan.hf import servers
 from farspan.hf.families import FAMILIES, Family
+from farspan.hf.fold import folded
 from farspan.hf.layers import in_effect, kinds_of, windows_of
 from farspan.hf.settings import held_by
 
@@ -35,6 +36,7 @@ class Change(NamedTuple):
 
 def choose(model: ModelConfig) -> Family:
     """Of the families that are exact, the one that the most servers run as trained. model.family wins a tie."""
+    model, _ = folded(model)
     families = [FAMILIES[model.family]] if model.family else []
     families += [family for family in FAMILIES.values() if family.offered(model)]
     needed = [_changes(family, model) for family in families]
@@ -61,7 +63,7 @@ def choose(model: ModelConfig) -> Family:
 def named(model_type: str, model: ModelConfig) -> Family:
     """The family that a user asks for, whatever the servers make of it."""
     family = FAMILIES[model_type]
-    if _changes(family, model):
+    if _changes(family, folded(model)[0]):
         chosen = choose(model).model_type
         raise UserError(
             f"a {model_type} model cannot compute this one; leave model.family out, and it exports as {chosen}"
@@ -76,7 +78,7 @@ def describe(model: ModelConfig) -> tuple[str | None, str]:
     except UserError as error:
         return None, f"it cannot be exported: {error}"
     said = f"it exports as {family.architecture}"
-    if faults := servers.faults(family, model):
+    if faults := servers.faults(family, folded(model)[0]):
         said += f", but {servers.sentence(faults)}"
     return family.architecture, said
 

@@ -12,8 +12,6 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from farspan import store
@@ -28,9 +26,11 @@ from farspan.hf import servers
 from farspan.hf.check import check_logits, same_ids
 from farspan.hf.choose import choose
 from farspan.hf.families import QWEN2, Family
+from farspan.hf.fold import folded
 from farspan.hf.settings import held_by, to_config
 from farspan.hf.tensors import INDEX, offset_of, parts
 from farspan.model import weights
+from farspan.model.save import write_tensors
 from farspan.model.weights import Pieces
 
 Tree = dict[str, Any]
@@ -57,6 +57,7 @@ def export(
         model = replace(model, family=QWEN2.model_type)  # a run in format 1 has only its tokenizer to say so
     family = family or choose(model)
     source = source or weights.stored_pieces(model)
+    model, query_scales = folded(model)
     asked = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16}[config.train.precision]
     dtype = asked or source("embed.weight")[0].dtype
 
@@ -77,6 +78,10 @@ def export(
             """A parameter's pieces, as the folder holds them."""
             if offset := offset_of(family, name):
                 return [(piece - offset).to(dtype) for piece in source(name)]
+            if name in query_scales:
+                qkv = torch.cat([piece.float() for piece in source(name)])
+                qkv[: model.heads * model.head_dim] *= query_scales[name]
+                return [qkv.to(dtype)]
             return [piece.to(dtype=asked) for piece in source(name)]
 
         def rounded(name: str) -> Tensor:
@@ -126,11 +131,9 @@ def _write_weights(draft: Path, family: Family, model: ModelConfig, stored: Piec
     split = split_torch_state_dict_into_shards(empty, max_shard_size=SHARD_BYTES)
     for file, held in split.filename_to_tensors.items():
         try:
-            save_file({part: tensors_of(owner[part])[part] for part in held}, draft / file, {"format": "pt"})
-        except SafetensorError as error:
+            write_tensors(draft / file, {part: tensors_of(owner[part])[part] for part in held}, {"format": "pt"})
+        except OSError as error:
             raise UserError(f"{draft.parent} cannot take the weights ({error}); make room, or name another") from None
-        # safetensors writes a private file; a served model is often read by another user.
-        (draft / file).chmod(draft.stat().st_mode & 0o666)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (draft / INDEX).write_text(json.dumps(index, indent=2))

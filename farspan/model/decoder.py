@@ -20,7 +20,7 @@ from farspan.kernels.dense import compiled, recomputed
 from farspan.kernels.ops import linear, ops
 from farspan.model.attend import Attend, AttentionSpec, WholeRow
 from farspan.model.modules import Embedding, Linear, RMSNorm
-from farspan.model.positions import PositionTables, alibi_slopes, position_tables, rotate
+from farspan.model.positions import BIAS_WIDTH, PositionTables, alibi_slopes, position_tables, rotate, with_bias
 from farspan.model.wanted import NO_TOKENS, Wanted
 
 # From the last hidden states [T, dim] and the output matrix [vocabulary, dim] to a loss, scores or logits.
@@ -62,7 +62,7 @@ class Attention(nn.Module):
         self.query_scale = config.attention_scale * config.head_dim**0.5 if config.attention_scale else 1.0
 
     def project(self, x: Tensor, tables: PositionTables) -> tuple[Tensor, Tensor, Tensor]:
-        """q [T, H, D], and k and v [T, G, D]."""
+        """q [T, H, D], and k and v [T, G, D]. Tables with a bias widen D."""
         q, k, v = self.qkv(x).split(self.qkv.widths, -1)
         q = self.q_norm(q).unflatten(-1, (-1, self.head_dim))
         k = self.k_norm(k).unflatten(-1, (-1, self.head_dim))
@@ -72,7 +72,10 @@ class Attention(nn.Module):
             k = rotate(k, tables.cos, tables.sin)
         if tables.query_scale is not None:
             q = (q * tables.query_scale).to(k.dtype)
-        return _scaled(q, self.query_scale), k, v.contiguous()  # a view would keep the whole projection alive
+        q = _scaled(q, self.query_scale)
+        if tables.query_bias is not None and tables.key_bias is not None:
+            return with_bias(q, k, v, tables.query_bias, tables.key_bias)
+        return q, k, v.contiguous()  # a view would keep the whole projection alive
 
     def spec(
         self,
@@ -80,10 +83,12 @@ class Attention(nn.Module):
         dtype: torch.dtype,
         memo: Memo | None = None,
         wanted: tuple[range, ...] | None = None,
+        biased: bool = False,
     ) -> AttentionSpec:
         config, layer = self.config, self.layer
         alibi = layer.positions == "alibi"
-        kernel = choose(config.kernel, device, dtype, config.heads, config.kv_heads, self.head_dim, layer.window, alibi)
+        width = self.head_dim + BIAS_WIDTH if biased else self.head_dim
+        kernel = choose(config.kernel, device, dtype, config.heads, config.kv_heads, width, layer.window, alibi)
         slopes = alibi_slopes(config.heads, device) if alibi else None
         return AttentionSpec(self.index, kernel, layer.window, layer.sink_tokens, slopes, self.sinks, memo, wanted)
 
@@ -126,7 +131,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, tables: PositionTables, attend: Attend, wanted: Wanted | None = None) -> Tensor:
         """The output of every token, or only of those that are `wanted`."""
         memo: Memo | None = {} if self.keep_attention else None
-        spec = self.attention.spec(x.device, x.dtype, memo, wanted.runs if wanted else None)
+        biased = tables.key_bias is not None
+        spec = self.attention.spec(x.device, x.dtype, memo, wanted.runs if wanted else None, biased)
         if self.recompute:
             return recomputed(self._layer, x, tables, attend, spec, wanted)
         return self._layer(x, tables, attend, spec, wanted)
@@ -150,7 +156,7 @@ class Block(nn.Module):
         return self.attention.project(self.attention_norm(x), PositionTables(*tables))
 
     def after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor]:
-        branch = self.attention.out(attended.flatten(1))
+        branch = self.attention.out(attended[..., : self.attention.head_dim].flatten(1))
         x = x + _scaled(self.attention_post_norm(branch), self.residual_scale)
         branch = self.mlp(self.mlp_norm(x))
         x = x + _scaled(self.mlp_post_norm(branch), self.residual_scale)

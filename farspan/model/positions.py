@@ -12,6 +12,8 @@ from torch import Tensor
 from farspan.batch import Batch
 from farspan.config.model import Layer, ModelConfig, RopeConfig
 
+BIAS_WIDTH = 8  # the most gaps in a document; fused kernels take a head's width in multiples of this
+
 
 class PositionTables(NamedTuple):
     """What a layer does to its queries and keys. All fp32, and None where it does not apply."""
@@ -19,6 +21,9 @@ class PositionTables(NamedTuple):
     cos: Tensor | None = None  # [T, 1, D]
     sin: Tensor | None = None  # [T, 1, D], with its first half negated
     query_scale: Tensor | None = None  # [T, 1, 1]
+    # The product of these two is added to a score. It is how the key of a stand-in counts for many.
+    query_bias: Tensor | None = None  # [T, 1, BIAS_WIDTH]
+    key_bias: Tensor | None = None  # the same shape
 
 
 def frequencies(rope: RopeConfig, head_dim: int, extents: Tensor) -> Tensor:
@@ -47,13 +52,6 @@ def frequencies(rope: RopeConfig, head_dim: int, extents: Tensor) -> Tensor:
     return torch.lerp(base, base / rope.factor, slowed.clamp(0, 1))
 
 
-def amplitude(rope: RopeConfig) -> float:
-    """The scale of cos and sin."""
-    if rope.scaling != "yarn":
-        return 1.0
-    return rope.attention_factor or 1 + 0.1 * math.log(rope.factor)
-
-
 def position_tables(config: ModelConfig, batch: Batch) -> list[PositionTables]:
     """For each layer. Layers with the same positions share them."""
     tables: dict[Hashable, PositionTables] = {}
@@ -65,6 +63,8 @@ def position_tables(config: ModelConfig, batch: Batch) -> list[PositionTables]:
         if key not in tables:
             positions = batch.positions if skips is None else batch.positions + skips
             tables[key] = _tables(config, layer, replace(batch, positions=positions))
+            if skips is not None and batch.gaps is not None and batch.stands_for is not None:
+                tables[key] = _with_stand_ins(tables[key], batch.gaps, batch.stands_for)
         by_layer.append(tables[key])
     return by_layer
 
@@ -73,13 +73,37 @@ def _tables(config: ModelConfig, layer: Layer, batch: Batch) -> PositionTables:
     if layer.rope:
         # In fp32 the angle at position 1,000,000 is off by 0.03 radians.
         angles = batch.positions[:, None] * frequencies(layer.rope, config.head_dim, batch.extents)
-        cos = (angles.cos() * amplitude(layer.rope)).float()[:, None]
-        sin = (angles.sin() * amplitude(layer.rope)).float()[:, None]
+        cos = (angles.cos() * layer.rope.amplitude).float()[:, None]
+        sin = (angles.sin() * layer.rope.amplitude).float()[:, None]
         return PositionTables(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
     if layer.positions == "none" and config.positions.scale_length:
         scale = batch.positions.float().log1p() / math.log(config.positions.scale_length)
         return PositionTables(query_scale=scale.clamp_min(1)[:, None, None])
     return PositionTables()
+
+
+def _with_stand_ins(tables: PositionTables, gaps: Tensor, stands_for: Tensor) -> PositionTables:
+    """A key that counts n times has log(n) added to its score, by every query past the key's gap.
+
+    >>> tables = _with_stand_ins(PositionTables(), torch.tensor([0, 0, 1]), torch.tensor([0, 9, 0]))
+    >>> (tables.query_bias[:, 0] @ tables.key_bias[:, 0].T).exp().round().tolist()
+    [[1.0, 1.0, 1.0], [1.0, 1.0, 1.0], [1.0, 10.0, 1.0]]
+    """
+    gap = torch.arange(BIAS_WIDTH, device=gaps.device)
+    is_past, is_in = gaps[:, None, None] > gap, gaps[:, None, None] == gap
+    return tables._replace(query_bias=is_past.float(), key_bias=is_in * stands_for.float().log1p()[:, None, None])
+
+
+def with_bias(q: Tensor, k: Tensor, v: Tensor, query_bias: Tensor, key_bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Wider heads whose scores hold the bias, so that no kernel has to know of it. Cut the output to the old width."""
+    head_dim = q.shape[-1]
+    # Kernels divide the scores by the root of the new width.
+    q = _appended(q, query_bias * head_dim**0.5) * ((head_dim + BIAS_WIDTH) / head_dim) ** 0.5
+    return q, _appended(k, key_bias), _appended(v, torch.zeros_like(key_bias))
+
+
+def _appended(x: Tensor, to_each_head: Tensor) -> Tensor:
+    return torch.cat([x, to_each_head.to(x.dtype).expand(-1, x.shape[1], -1)], -1)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

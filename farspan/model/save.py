@@ -31,12 +31,12 @@ def write_model(folder: Path, decoder: Decoder, tokenizer: Tokenizer) -> None:
     store.write_manifest(folder, files, {"config": asdict(config)})
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     # safetensors makes its files private. An empty file shows the mode that the user's umask gives.
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
     if path.stat().st_mode != mode:

@@ -14,7 +14,7 @@ def duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{round(seconds / length, 1):,g} {unit}"
-    return f"{seconds:.3g} s"
+    return f"{seconds:.3g} s" if seconds >= 0.001 else "under 1 ms"
 
 
 def show(report: dict[str, Any], title: str | None) -> None:

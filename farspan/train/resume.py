@@ -19,7 +19,7 @@ from farspan.train import schedule
 from farspan.train.state import Facts, Progress, fingerprint
 
 # A change to these makes it another run, with another model or other rows.
-_FROZEN = ("model.", "run.seed", "data.length", "data.skip_positions", "train.lora.")
+_FROZEN = ("model.", "run.seed", "data.length", "data.skip_positions", "data.stand_ins", "train.lora.")
 # These do not change what the model computes. The pretrained model is compared by its content.
 _FREE = ("model.kernel", "model.pretrained", "model.family")
 _DATA = ("path", "column", "encoding", "validation_path")

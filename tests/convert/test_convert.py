@@ -11,15 +11,16 @@ from tiny import random_tokens, tiny_model
 from torch.nn import functional as F
 
 import farspan
-from farspan.convert import distill, sinks
-from farspan.convert.passages import Passage
+from farspan.convert import defaults, distill, sinks
+from farspan.convert.passages import Passage, groups
+from farspan.eval.tasks import haystack
 from farspan.model import weights
 
 FIRSTS = np.zeros(8, np.int64)
 
 
 def passages_of(*seeds):
-    return [Passage(np.append(0, random_tokens(95, seed).clip(1)), np.zeros(96, bool)) for seed in seeds]
+    return [Passage(np.append(0, random_tokens(95, seed).clip(1)), np.arange(96) > 93) for seed in seeds]
 
 
 def model_with_a_sink(*settings):
@@ -64,22 +65,51 @@ def test_the_fit_keeps_the_first_tokens_own_output():
     assert error(np.resize([5, 6, 7], 64)) < error(np.full(64, 100))
 
 
-def test_distillation_brings_the_hybrid_nearer_and_leaves_the_original_alone(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_distillation_brings_the_hybrid_nearer_by_its_sinks_and_query_biases_alone(dtype, monkeypatch):
     monkeypatch.setattr(sinks, "STEPS", 1)
-    monkeypatch.setattr(distill, "SINK_LR", 3e-2)  # a dozen steps must show
-    monkeypatch.setattr(distill, "BIAS_LR", 3e-3)
-    original = model_with_a_sink("model.qkv_bias=true")
-    before = {name: value.clone() for name, value in original.state_dict().items()}
+    monkeypatch.setattr(distill, "SINK_LR", 2.0)  # a dozen steps must show
+    original = model_with_a_sink("model.qkv_bias=true").to(dtype)
     hybrid = sinks.fit(original, "LF", passages_of(0), FIRSTS, seed=0)
-    fitted = divergence(hybrid, original)
-    distill.distill(hybrid, original, passages_of(*range(12)))
-    assert divergence(hybrid, original) < 0.8 * fitted
+    hybrid.blocks[0].attention.sinks -= 15  # something to repair
+    before, fitted = ({name: x.clone() for name, x in each.state_dict().items()} for each in (original, hybrid))
+    nearness = divergence(hybrid, original)
+    distill.distill(hybrid, original, [passages_of(seed) * 3 for seed in range(4)])
+    assert divergence(hybrid, original) < 0.8 * nearness
     assert all(torch.equal(value, before[name]) for name, value in original.state_dict().items())
+    changed = {name: (x != fitted[name]).nonzero() for name, x in hybrid.state_dict().items()}
+    last_changed = {name.removeprefix("blocks."): int(places.max()) for name, places in changed.items() if len(places)}
+    assert last_changed == {"0.attention.sinks": 3, "0.attention.qkv.bias": 31, "1.attention.qkv.bias": 31}
+
+
+def test_each_ending_of_a_group_has_the_loss_that_it_has_in_a_whole_pass():
+    original = model_with_a_sink()
+    hybrid = weights.twin(original, replace(original.config, pattern="LF"))
+    endings = [np.append(random_tokens(200), random_tokens(size, seed=size)) for size in (9, 20, 5)]
+    group = [Passage(tokens, np.arange(len(tokens)) >= len(tokens) - 3) for tokens in endings]
+    for tokens, loss in zip(endings, distill._losses(hybrid, original, group), strict=True):
+        own, theirs = (each.logits(tokens).log_softmax(-1) for each in (hybrid, original))
+        text = slice(200 - distill.TEXT_TOKENS, -4)
+        expected = distill.TEXT_WEIGHT * F.kl_div(own[text], theirs[text], reduction="batchmean", log_target=True)
+        torch.testing.assert_close(loss, expected + F.nll_loss(own[-4:-1], torch.from_numpy(tokens[-3:])))
+
+
+def test_a_group_of_conversations_asks_other_questions_of_one_passage():
+    tokenizer = tokenizer_of("smollm2")
+    made = groups(tokenizer, haystack(tokenizer, 4000), 4000, 64, count=14, seed=0, chat=True)
+    assert [len(group) for group in made] == [12, 2]
+    asked = [tokenizer.decode(each.tokens[~each.answers].tolist()) for each in made[0]]
+    answers = [tokenizer.decode(each.tokens[each.answers].tolist()).partition("<|")[0] for each in made[0]]
+    assert (
+        len({text.rpartition("<|im_end|>")[0].rpartition("\n\n")[0] for text in asked}) == 1 and len(set(answers)) == 12
+    )
+    assert all(asked[0].count(answer) == 1 for answer in answers)
 
 
 @pytest.fixture
 def original(tmp_path, monkeypatch):
     monkeypatch.setattr(sinks, "STEPS", 3)
+    monkeypatch.setattr(defaults, "CHAT_STEPS", 2)
     folder = save_random(tmp_path / "original", "llama3", torch.bfloat16, {"max_position_embeddings": 768})
     BYTES.save(folder)
     return folder
@@ -106,6 +136,7 @@ def test_a_chat_model_on_conversations_with_a_given_pattern(original, tmp_path):
     arguments = "model.pattern=LF", "model.window=32", "--data", tmp_path / "chats.jsonl", "--length", 1000
     shown = command("convert", original, tmp_path / "hybrid", *arguments).stdout
     assert "GraniteSWAForCausalLM: LF, window 32" in shown and "multi_key answers" in shown
+    assert tensors(tmp_path / "hybrid")["model.layers.1.self_attn.q_proj.bias"].any()  # it was distilled
     assert (tmp_path / "hybrid" / "tokenizer_config.json").read_text().count("chat_template") == 1
 
 

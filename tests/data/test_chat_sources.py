@@ -341,9 +341,10 @@ def test_plain_text_does_not_import_transformers():
     assert not {"transformers", "torch", "jinja2"} & set(modules)
 
 
+@pytest.mark.parametrize("source", ["chat", "lookup"])
 @pytest.mark.parametrize("style", STYLES)
-def test_generated_conversations_fill_their_rows_and_answer_from_their_passages(style):
-    rows, tokenizer = prepared("data.path=synthetic:chat", "data.length=900", style=style), tokenizer_of(style)
+def test_generated_conversations_fill_their_rows_and_answer_from_their_passages(style, source):
+    rows, tokenizer = prepared(f"data.path=synthetic:{source}", "data.length=900", style=style), tokenizer_of(style)
     for number in range(3):
         ((ids, targets),) = documents_of([rows.train(number)])
         assert 800 < len(ids) <= 900

@@ -72,6 +72,14 @@ def test_a_class_with_more_biases_gets_zeros(tmp_path, settings):
     assert_close(their_logits(out, tokens), farspan.load(run).logits(tokens), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("own", ["local.attention_factor=1", "full.attention_factor=1.5"])
+def test_an_attention_factor_for_one_type_of_layer_goes_into_its_queries(tmp_path, own):
+    run = save_run(tmp_path / "run", f"{YARN} model.rope.{own} model.qkv_bias=true")
+    out, tokens = tmp_path / "out", random_tokens(40)
+    assert "attention_factor" not in command("export", run, out).stderr + (out / "config.json").read_text()
+    assert_close(their_logits(out, tokens), farspan.load(run).logits(tokens), atol=1e-4, rtol=0)
+
+
 def test_export_keeps_the_pattern_the_tokenizer_and_generation(tmp_path):
     run, out, tokens = save_run(tmp_path / "run"), tmp_path / "a" / "b", random_tokens(32)
     command("export", run, out)
@@ -274,7 +282,7 @@ def test_a_shard_that_cannot_be_written_leaves_nothing(tmp_path, monkeypatch):
 
     run = save_run(tmp_path / "run")
     monkeypatch.setattr(export, "SHARD_BYTES", 30000)
-    monkeypatch.setattr(export, "save_file", save)
+    monkeypatch.setattr("farspan.model.save.save_file", save)
     assert "cannot take the weights" in command("export", run, tmp_path / "out", code=1).stderr
     assert list(tmp_path.iterdir()) == [run]
 

@@ -13,7 +13,7 @@ from farspan.errors import UserError
 from farspan.hf.families import LLAMA
 from farspan.hf.settings import to_config
 from farspan.model.attend import WholeRow
-from farspan.model.positions import amplitude, frequencies, position_tables, rotate
+from farspan.model.positions import frequencies, position_tables, rotate
 
 SCALINGS = ["linear", "dynamic", "yarn", "llama3"]
 
@@ -29,7 +29,7 @@ def share_of_base(scaling):
 
 def test_yarn_ramp_is_placed_by_the_original_length():
     assert share_of_base("yarn")[[10, 11, 15, 19, 20]].tolist() == pytest.approx([1, 0.925, 0.625, 0.325, 0.25])
-    assert amplitude(RopeConfig(1e5, "yarn", 4, 8192)) == pytest.approx(1.1386294)
+    assert RopeConfig(1e5, "yarn", 4, 8192).amplitude == pytest.approx(1.1386294)
 
 
 def test_llama3_ramp():

@@ -1,5 +1,6 @@
 """What is said of conversations that cannot be trained on, and of text that should have been conversations."""
 
+import math
 import re
 
 import numpy as np
@@ -19,12 +20,12 @@ SAMPLE, OPENING = 32, 256  # documents that are searched for markers, and tokens
 
 
 def check(shard: Shard, data: DataConfig, tokenizer: Tokenizer) -> None:
-    sizes, too_long = shard.sizes, shard.too_long(data.length)
+    sizes, too_long = shard.sizes, shard.too_long(data.room)
     for name, span in shard.sources.items():
         long = span.start + np.flatnonzero(too_long[span.start : span.stop])
         problems = list(shard.problems[name])
         if len(long):
-            problems.insert(0, _too_long(shard, long, sizes, data.length))
+            problems.insert(0, _too_long(shard, long, sizes, data))
         if problems:
             unfit = shard.left_out[name]["unfit"]
             said = listed_problems(name, unfit + len(long), unfit + len(span), problems)
@@ -34,12 +35,14 @@ def check(shard: Shard, data: DataConfig, tokenizer: Tokenizer) -> None:
         _point_to_conversations(shard, name, sizes, tokenizer)
 
 
-def _too_long(shard: Shard, long: np.ndarray, sizes: np.ndarray, length: int) -> str:
+def _too_long(shard: Shard, long: np.ndarray, sizes: np.ndarray, data: DataConfig) -> str:
     first, longest = long[0], sizes[long].max()
     others = f" ({len(long) - 1:,} more are too long)" if len(long) > 1 else ""
+    limit = f"the {data.room:,} that data.stand_ins leaves of a row" if data.stand_ins else f"data.length={data.length}"
+    needed = math.ceil(longest / (1 - data.stand_ins))
     return (
-        f"{shard.place_of(first)} has {sizes[first]:,} tokens, more than data.length={length}{others}, and a "
-        f"conversation is never cut; shorten it, or set data.length={longest} or more"
+        f"{shard.place_of(first)} has {sizes[first]:,} tokens, more than {limit}{others}, and a "
+        f"conversation is never cut; shorten it, or set data.length={needed} or more"
     )
 
 

@@ -28,8 +28,8 @@ class Wording(NamedTuple):
 
 class Fact(NamedTuple):
     notes: dict[float, str]  # by their depth in the passage, from 0 to 1
-    question: str
-    answer: str
+    question: str = ""  # a fact with none is only there to be passed over
+    answer: str = ""
 
 
 WORDINGS = [
@@ -57,7 +57,7 @@ WORDINGS = [
 
 
 @cache
-def _words() -> list[str]:
+def reference_words() -> list[str]:
     from pydoc_data.topics import topics
 
     return " ".join(dict.fromkeys(topics.values())).split()
@@ -65,25 +65,34 @@ def _words() -> list[str]:
 
 def conversation(tokenizer: Tokenizer, length: int, rng: Generator, words: list[str] | None = None) -> Rendered:
     """Of at most `length` tokens, and seldom many fewer. The passage is the start of `words`, if they are given."""
-    render = renderer_of(tokenizer).render
-    facts = _facts(rng)
-    while len(facts) > 1 and len(render(_chat(facts, [])).ids) > NOTES_SHARE * length:
-        facts.pop()
-    bare = render(_chat(facts, []))
-    require(len(bare.ids) <= length, f"synthetic:chat cannot fit a question into data.length={length}; use 512 or more")
+    return renderer_of(tokenizer).render(chat_of(*fitted(tokenizer, length, _facts(rng), NOTES_SHARE, rng, words)))
+
+
+def fitted(
+    tokenizer: Tokenizer, length: int, facts: list[Fact], share: float, rng: Generator, words: list[str] | None = None
+) -> tuple[list[Fact], list[str]]:
+    """The first facts, as many as take `share` of `length` tokens, and the words of a passage that fill the rest."""
+
+    def size(facts: list[Fact], words: list[str]) -> int:
+        return len(renderer_of(tokenizer).render(chat_of(facts, words)).ids)
+
+    while len(facts) > 1 and size(facts, []) > share * length:
+        facts = facts[:-1]
+    bare = size(facts, [])
+    require(bare <= length, f"a generated conversation cannot fit a question into {length} tokens; use 512 or more")
 
     # Each word is at least a token. Take as many as could fit, and cut them in proportion until they do.
-    room = length - len(bare.ids)
+    room = length - bare
     if words:
         first, count = 0, min(room, len(words))
     else:
-        words = _words()
+        words = reference_words()
         first, count = int(rng.integers(len(words))), room
     while True:
-        rendered = render(_chat(facts, [words[(first + index) % len(words)] for index in range(count)]))
-        if len(rendered.ids) <= length:
-            return rendered
-        count = count * room // (len(rendered.ids) - len(bare.ids))
+        passage = [words[(first + index) % len(words)] for index in range(count)]
+        if (total := size(facts, passage)) <= length:
+            return facts, passage
+        count = count * room // (total - bare)
 
 
 def _facts(rng: Generator) -> list[Fact]:
@@ -101,7 +110,8 @@ def _facts(rng: Generator) -> list[Fact]:
     return facts
 
 
-def _chat(facts: list[Fact], words: list[str]) -> Chat:
+def chat_of(facts: list[Fact], words: list[str]) -> Chat:
+    """The passage with every note in it, and then a turn for each question. The first fact must have one."""
     lines, used = [], 0
     for depth, note in sorted(note for fact in facts for note in fact.notes.items()):
         place = round(depth * len(words))
@@ -111,6 +121,7 @@ def _chat(facts: list[Fact], words: list[str]) -> Chat:
 
     messages: list[Message] = []
     for fact in facts:
-        messages += [{"role": "user", "content": fact.question}, {"role": "assistant", "content": fact.answer}]
+        if fact.question:
+            messages += [{"role": "user", "content": fact.question}, {"role": "assistant", "content": fact.answer}]
     messages[0]["content"] = f"{passage}\n\n{facts[0].question}"
     return Chat(messages)
