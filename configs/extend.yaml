@@ -11,7 +11,7 @@ data:
   skip_positions: true
   stand_ins: 0.25
 train:
-  steps: 360
+  steps: 320
   lora: {rank: 16}
   lr: 5.0e-4
   warmup: 0.03
