@@ -44,7 +44,7 @@ class Encoder:
         """From UTF-8 documents, runs of token ids in order, each with the offsets at which documents end in it."""
         for block in self._blocks(documents):
             run = self._encode(block)
-            self._check(block)
+            self.check(block)
             yield run
 
     def whole(self, documents: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
@@ -80,13 +80,14 @@ class Encoder:
         # Past BLOCK bytes a block has no cut, except in the byte after.
         offsets = np.concatenate([[0], cuts_in(block[: BLOCK + 2], self.safe), [len(block)]])
         words = _strings(block, offsets).dictionary_encode()
-        tokens = self._look_up(words.dictionary.to_pylist()).take(words.indices)
+        found = self.look_up(words.dictionary.to_pylist())
+        tokens = _strings(b"".join(found), np.cumsum([0, *map(len, found)])).take(words.indices)
         _, ends, ids = tokens.buffers()
         ends = np.frombuffer(ends, np.int64, len(tokens), offset=8) // self.dtype.itemsize
         closes = np.frombuffer(block, np.uint8)[offsets[:-1]] == CLOSE[0]
         return np.frombuffer(ids, self.dtype, ends[-1]), ends[closes]
 
-    def _look_up(self, words: list[bytes]) -> pa.Array:
+    def look_up(self, words: list[bytes]) -> list[bytes]:
         """The ids of each word, as bytes."""
         if len(self.known) > KNOWN_WORDS:
             self.known = dict(self.marks)  # a new dictionary, as other threads are reading the old
@@ -97,7 +98,7 @@ class Encoder:
             found[index] = ids
             if len(words[index]) <= KNOWN_BYTES:
                 known[words[index]] = ids
-        return _strings(b"".join(found), np.cumsum([0, *map(len, found)]))
+        return found
 
     def _tokenize(self, words: list[bytes]) -> Iterator[bytes]:
         short: list[str] = []
@@ -118,7 +119,7 @@ class Encoder:
         encodings = self.tokenizer.raw.encode_batch_fast(texts, add_special_tokens=False)
         return [self._bytes(encoding.ids) for encoding in encodings]
 
-    def _check(self, block: bytes) -> None:
+    def check(self, block: bytes) -> None:
         """A wrong rule for cutting would corrupt the ids unseen, so a sample is also tokenized in one piece."""
         size = SAMPLE if next(self.checks) else FIRST_SAMPLE
         start = max(len(block) - size, 0) // 2

@@ -6,13 +6,15 @@ others get the prefix REAL. A copy of the tokenizer then knows control tokens on
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from farspan.data import windows
+from farspan.data.chat.targets import TargetEncoder
 from farspan.data.tokenizer import Tokenizer
 
 # Random, so that no message holds it, and plain letters and digits, which `tojson` and the like leave alone.
@@ -35,6 +37,7 @@ class ControlTokens:
         self.ids = {token.content: index for index, token in tokens.items()}
         self.pattern = re.compile(any_of(self.ids))
 
+        self._eos = tokenizer.eos
         self._raw = tokenizers.Tokenizer.from_str(tokenizer.raw.to_str())
         self._raw.post_processor = None  # it may trim the offsets
         self._raw.add_special_tokens([_like(token, token.content, special=True) for token in tokens.values()])
@@ -60,10 +63,17 @@ class ControlTokens:
         prefixed = self.pattern.sub(lambda found: REAL + found[0], rendered)
         return prefixed.replace(SPELT + REAL, "").replace(SPELT, "")
 
-    def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids [T], and the characters [T, 2] at which each starts and ends."""
-        ids, offsets = windows.encode_with_offsets(self._raw, text)
-        return self._true_ids[ids], offsets
+    def encode(self, text: str) -> list[int]:
+        return [index for run in windows.encode(self._raw, text) for index in self._true_ids[run].tolist()]
+
+    def encode_with_targets(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids [T], and for each whether any of it lies in one of these spans of characters."""
+        ids, targets = self._target_encoder(text, spans)
+        return self._true_ids[ids], targets
+
+    @cached_property
+    def _target_encoder(self) -> TargetEncoder:
+        return TargetEncoder(Tokenizer(self._raw, self._eos))
 
 
 def _like(token: tokenizers.AddedToken, content: str, special: bool) -> tokenizers.AddedToken:

@@ -71,11 +71,7 @@ class Renderer:
         self._check_options(text, messages, options)
         spans = [span for number, span in self._turns(text, marks, messages).items() if number not in chat.untrained]
 
-        ids, offsets = self.control.encode(text)
-        starts, ends = np.array(spans).T
-        # A token is a target if any of it lies in a span. Only the first span that ends after its start can hold it.
-        span = np.searchsorted(ends, offsets[:, 0], "right")
-        targets = offsets[:, 1] > np.append(starts, len(text))[span]
+        ids, targets = self.control.encode_with_targets(text, spans)
         targets[0] = False  # nothing predicts it
         return Rendered(ids, targets)
 
@@ -86,15 +82,12 @@ class Renderer:
         # Some templates keep a system message only in a prompt, so this one is looked at itself.
         if self._loses_system(prepared) and text == self._text(prepared[1:], options, prompting=True):
             raise Unfit(SYSTEM_DROPPED)
-        return self._ids(text)
+        return self.control.encode(text)
 
     def frame(self, **options: Any) -> tuple[list[int], list[int]]:
         """The ids before and after the text of a prompt's only message."""
         before, _, after = self._text([ASKED], options, prompting=True).partition(QUESTION)
-        return self._ids(before), self._ids(after)
-
-    def _ids(self, text: str) -> list[int]:
-        return self.control.encode(text)[0].tolist()
+        return self.control.encode(before), self.control.encode(after)
 
     def _text(self, messages: list[Message], options: dict[str, Any] | None = None, prompting: bool = False) -> str:
         return self.control.resolve(self.template(messages, options or {}, prompting))
