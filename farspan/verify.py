@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from farspan.batch import Batch
+from farspan.batch import NO_TARGET, Batch
 from farspan.config.model import ModelConfig
 from farspan.config.schema import Config
+from farspan.data.skips import with_skips
+from farspan.data.stand_ins import span_sizes, with_stand_ins
 from farspan.kernels.choose import relative_error
 from farspan.model import lora, weights
+from farspan.model.attend import WholeRow
 from farspan.model.decoder import Decoder
 from farspan.model.weights import Weights
 from farspan.parallel import ranks
@@ -24,6 +27,7 @@ from farspan.train.step import accumulate, fetch
 
 LIMIT = {torch.float32: 1e-5, torch.bfloat16: 5e-2}
 SHARD = 48  # tokens on each rank, and in a chunk
+STRETCH = 4  # how many times its length a row with skipped positions spans
 CPU = torch.device("cpu")
 
 
@@ -53,14 +57,16 @@ def reduced(config: Config, world: int) -> list[Config]:
         window=1,
         sink_tokens=min(model.sink_tokens, 8),
     )
-    data = replace(Config().data, length=length)
+    data = replace(
+        Config().data, length=length, skip_positions=config.data.skip_positions, stand_ins=config.data.stand_ins
+    )
     windows = [SHARD // 3, SHARD + SHARD // 2] if "L" in letters(model) else [1]
     return [Config(model=replace(model, window=w), data=data, train=train, parallel=config.parallel) for w in windows]
 
 
 def documents(config: Config) -> list[list[np.ndarray]]:
     """Rows of documents that lie across the cuts. The last is so short that most ranks hold only padding."""
-    length, rng = config.data.length, np.random.default_rng(0)
+    length, rng = config.data.room, np.random.default_rng(0)
     rows = []
     for number in range(config.train.rows):
         short = 1 + (7 * number + 5) % (length // 8)
@@ -78,7 +84,8 @@ def compare(config: Config, rows: list[list[np.ndarray]]) -> dict[str, Any]:
     engine = Engine(config, values)
     dtype, layout = engine.dtype, engine.layout
     teacher = weights.build(*_teacher(config), engine.device, dtype) if config.train.distill else None
-    work = fetch(engine, lambda number: Batch.pack(rows[number], config.data.length), range(len(rows)))
+    packed = [_packed(config, row) for row in rows]
+    work = fetch(engine, packed.__getitem__, range(len(rows)))
     (loss,) = ranks.reduce([accumulate(engine, work, teacher and teacher.requires_grad_(False)).item()])
     got = {"loss": torch.tensor(loss), "grad_norm": torch.tensor(engine.step(0.0))}
     got |= {name: gradient.cpu() for name, gradient in engine.whole("exp_avg")}
@@ -86,12 +93,25 @@ def compare(config: Config, rows: list[list[np.ndarray]]) -> dict[str, Any]:
 
     errors = None
     if layout.rank == 0:
-        expected = _plain(config, values, dtype, [tokens for row in rows for tokens in row])
+        if config.data.skip_positions:
+            alone = [document for row in packed for document in row.documents]
+        else:
+            alone = [Batch.pack([tokens]) for row in rows for tokens in row]
+        expected = _plain(config, values, dtype, alone)
         errors = {name: min(relative_error(got[name], x), 1e30) for name, x in expected.items()}
     errors = ranks.gather(errors)[0]
     assert errors is not None
     passed = max(errors.values()) <= LIMIT[dtype]
     return {"name": _name(config, layout), "errors": errors, "limit": LIMIT[dtype], "passed": passed}
+
+
+def _packed(config: Config, documents: list[np.ndarray]) -> Batch:
+    data, rng = config.data, np.random.default_rng([len(tokens) for tokens in documents])
+    row, context_length = Batch.pack(documents, data.room), STRETCH * data.length
+    if data.room < data.length:
+        spans = [rng.integers(0, config.model.vocab_size, size) for size in span_sizes(data.length - data.room)]
+        return with_stand_ins(row, spans, context_length, np.zeros(0), rng)
+    return with_skips(row, context_length, rng) if data.skip_positions else row
 
 
 def _name(config: Config, layout: ranks.Layout) -> str:
@@ -101,6 +121,8 @@ def _name(config: Config, layout: ranks.Layout) -> str:
         words.append(f"chunks of {config.train.chunk}")
     if config.parallel.offload_keys:
         words.append(f"keys in {config.parallel.offload_keys}")
+    if config.data.skip_positions:
+        words.append("stand-ins" if config.data.stand_ins else "skipped positions")
     if config.train.lora.rank:
         words.append("LoRA")
     if config.train.distill:
@@ -127,7 +149,7 @@ def _in_fp64(model: ModelConfig, values: Weights, dtype: torch.dtype) -> Decoder
     return weights.build(replace(model, kernel="reference"), lambda name: values(name).to(dtype), CPU, torch.float64)
 
 
-def _plain(config: Config, values: Weights, dtype: torch.dtype, documents: list[np.ndarray]) -> dict[str, Tensor]:
+def _plain(config: Config, values: Weights, dtype: torch.dtype, documents: list[Batch]) -> dict[str, Tensor]:
     """No engine, packing, sharding or fused loss: one document at a time, in fp64, on the reference kernel."""
     model, share = _in_fp64(config.model, values, dtype), config.train.distill
     trained: dict[str, Tensor] = dict(model.named_parameters())
@@ -135,13 +157,14 @@ def _plain(config: Config, values: Weights, dtype: torch.dtype, documents: list[
         trained = _merge_adapters(model, config, lambda name: values(name).to(dtype))
     teacher = _in_fp64(*_teacher(config), dtype).requires_grad_(False) if share else None
 
-    targets = sum(len(tokens) - 1 for tokens in documents)
+    targets = sum(int((document.targets != NO_TARGET).sum()) for document in documents)
     loss = torch.zeros((), dtype=torch.float64)
-    for tokens in map(torch.from_numpy, documents):
-        log_p = model.logits(tokens)[:-1].log_softmax(-1)
-        part = (1 - share) * F.nll_loss(log_p, tokens[1:], reduction="sum")
+    for document in documents:
+        scored = (document.targets != NO_TARGET).nonzero()[:, 0]
+        log_p = model(document, WholeRow(document.bounds), F.linear)[scored].log_softmax(-1)
+        part = (1 - share) * F.nll_loss(log_p, document.tokens[scored + 1], reduction="sum")
         if teacher:
-            part = part + share * F.kl_div(log_p, teacher.logits(tokens)[:-1].softmax(-1), reduction="sum")
+            part = part + share * F.kl_div(log_p, teacher.logits(document.tokens)[scored].softmax(-1), reduction="sum")
         (part / targets).backward(retain_graph=True)  # the merged matrices serve every document
         loss += part.detach() / targets
     gradients = {name: leaf.grad for name, leaf in trained.items() if leaf.grad is not None}

@@ -25,7 +25,7 @@ def folded(model: ModelConfig) -> tuple[ModelConfig, dict[str, float]]:
     if len(ropes) != 2 or len(with_usual_factor) != 1 or model.qk_norm:  # a norm would undo the scale
         return model, {}
     (usual,) = with_usual_factor
-    scales = {}
+    scales: dict[str, float] = {}
     for index, layer in enumerate(model.schedule):
         if layer.rope and layer.rope != usual:
             scale = (layer.rope.amplitude / usual.amplitude) ** 2

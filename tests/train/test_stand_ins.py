@@ -22,6 +22,7 @@ from farspan.model.attend import WholeRow
 from farspan.model.positions import PositionTables, position_tables
 from farspan.train.engine import Engine
 from farspan.train.step import accumulate, fetch
+from farspan.verify import verify
 
 SETTINGS = "data.length=64", "model.context_length=300", "data.skip_positions=true", "data.stand_ins=0.21"
 FOREIGN = 299  # the token of every span
@@ -125,6 +126,14 @@ def test_two_ranks_that_share_each_row_train_as_one_does(job, train, tmp_path):
         assert [x[key] for x in metrics(tmp_path / "two")] == pytest.approx([x[key] for x in metrics(one)], rel=1e-4)
     with pytest.raises(UserError, match="stand_ins"):
         train(*settings, "train.steps=4", "data.stand_ins=0")
+
+
+@pytest.mark.parametrize(("share", "name"), [(0.25, "stand-ins"), (0, "skipped positions")])
+def test_verify_checks_them_and_sees_a_step_that_loses_them(share, name, monkeypatch):
+    config = tiny_config(*SETTINGS, f"data.stand_ins={share}", "train.chunk=32")
+    assert all(case["passed"] and name in case["name"] for case in verify([config]))
+    monkeypatch.setattr(Batch, "to", lambda piece, _: piece.unskipped)
+    assert not any(case["passed"] for case in verify([config]))
 
 
 @pytest.mark.parametrize(
