@@ -21,7 +21,7 @@ import psutil
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The hybrid is a Ministral, since GraniteSWA has no SDPA and TRL would be the slower for it.
 MODELS = {"LLLF with window 512": ["model.pattern=LLLF", "model.window=512", "model.family=ministral"], "all full": []}
-ANSWER, RANK = 64, 16
+ANSWER, RANK, CHUNK = 64, 16, 512
 
 
 def farspan_step(folder: str, tokens: np.ndarray, settings: list[str]) -> tuple[float, float]:
@@ -34,8 +34,10 @@ def farspan_step(folder: str, tokens: np.ndarray, settings: list[str]) -> tuple[
     from farspan.train.step import accumulate, fetch
 
     rank = RANK if "lora" in settings else 0
-    overrides = f"model.pretrained={folder}", f"data.length={len(tokens)}", f"train.lora.rank={rank}"
-    config = load_config(None, [*overrides, "train.recompute=true"])
+    overrides = [f"model.pretrained={folder}", f"data.length={len(tokens)}", f"train.lora.rank={rank}"]
+    # Chunks take less memory than recomputation. The all-full model is far below TRL's memory without them.
+    hybrid = "L" in load_config(None, overrides).model.pattern
+    config = load_config(None, [*overrides, f"train.chunk={CHUNK}" if hybrid else "train.recompute=true"])
     base = weights.pretrained(config.model)
     engine = Engine(config, lora.fresh_adapters(config.model, config.train.lora, 0) if rank else base, base)
     start = time.perf_counter()
