@@ -48,9 +48,10 @@ def convert(
     as_json: bool,
 ) -> None:
     """Turn MODEL, which has full attention, into a hybrid that servers run, in the new folder DIR."""
-    from farspan.cli.models import settings, tokenizer_of
+    from farspan.cli.models import settings
     from farspan.convert import defaults
     from farspan.data.chat.template import is_chat_model
+    from farspan.data.vocabulary import tokenizer_of
     from farspan.hf.layers import kinds_of
 
     given = {override.partition("=")[0] for override in overrides}
@@ -116,7 +117,7 @@ def layers(
     as_json: bool,
 ) -> None:
     """Choose which layers of MODEL stay full, at the model.window and model.sink_tokens given."""
-    from farspan.cli.models import tokenizer_of
+    from farspan.data.vocabulary import tokenizer_of
 
     require(
         not any(override.startswith("model.pattern=") for override in overrides),

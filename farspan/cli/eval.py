@@ -184,7 +184,8 @@ def candidates(words: Sequence[str], *also: str) -> list["Candidate"]:
 
 
 def _model(words: list[str], *also: str) -> "Candidate":
-    from farspan.cli.models import settings, tokenizer_of
+    from farspan.cli.models import settings
+    from farspan.data.vocabulary import tokenizer_of
     from farspan.eval.compare import Candidate
 
     overrides, offload_keys = [], None

@@ -16,8 +16,9 @@ from farspan.cli import shared
 @shared.json_option
 def export(model: str, folder: Path, overrides: tuple[str, ...], adapter: bool, as_json: bool) -> None:
     """Write MODEL into the new folder DIR, as a stock transformers class."""
-    from farspan.cli.models import settings, tokenizer_of
+    from farspan.cli.models import settings
     from farspan.data.tokenizer import Tokenizer
+    from farspan.data.vocabulary import tokenizer_of
     from farspan.hf.choose import choose, named
 
     config = settings(model, overrides)

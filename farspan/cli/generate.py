@@ -80,8 +80,9 @@ def generate(
 
     Sampling follows the model's generation_config.json, and is greedy without one.
     """
-    from farspan.cli.models import settings, tokenizer_of
+    from farspan.cli.models import settings
     from farspan.data.prompts import Text, plain_prompt
+    from farspan.data.vocabulary import tokenizer_of
 
     prompt_texts = _prompts(texts, files)
     require(chat or (system is None and not no_think), "--system and --no-think are for conversations; add --chat")

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 
 from farspan.config.load import load_model
 from farspan.config.schema import Config
-from farspan.data.vocabulary import tokenizer_of
-
-__all__ = ["settings", "tokenizer_of"]
 
 
 def settings(model: str, overrides: Sequence[str], *also: str) -> Config:

@@ -20,12 +20,14 @@ from farspan.batch import NO_TARGET
 from farspan.config.load import load_config
 from farspan.data import encode, parts, tokenize
 from farspan.data.cache import folder_of
+from farspan.data.chat import alike
 from farspan.data.chat.template import with_templates
 from farspan.data.prepare import prepare
 from farspan.data.read import documents
 from farspan.data.report import report
 from farspan.data.rows import Rows
 from farspan.errors import UserError
+from farspan.eval import puzzles
 
 CHATS = [turns(f"Is it {n}?" + " warm" * n, f"It is {n}", system="Answer" if n % 3 else None) for n in range(12)]
 FILE = Path("chats.jsonl")
@@ -339,6 +341,13 @@ def test_plain_text_does_not_import_transformers():
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "farspan.data.chat.render" in modules
     assert not {"transformers", "torch", "jinja2"} & set(modules)
+
+
+def test_lookups_train_on_no_word_that_the_evaluation_asks_about():
+    asked = {*puzzles.COLOURS, *puzzles.OBJECTS, *puzzles.THINGS, *" ".join(puzzles.KINDS).split()}
+    for group in (*alike.KINDS, *alike.ADJECTIVES, *alike.NOUNS):
+        assert asked.isdisjoint(group)
+        assert len(set(group)) == len(group) >= 10
 
 
 @pytest.mark.parametrize("source", ["chat", "lookup"])
