@@ -27,6 +27,17 @@ def _strings(data: bytes, offsets: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, *map(pa.py_buffer, (offsets, data))])
 
 
+def distinct(text: bytes, cuts: np.ndarray) -> tuple[list[bytes], np.ndarray]:
+    """The distinct words between the cuts, and their numbers in the order of the text.
+
+    >>> words, order = distinct(b" a b a", np.array([0, 2, 4, 6]))
+    >>> words, order.tolist()
+    ([b' a', b' b'], [0, 1, 0])
+    """
+    words = _strings(text, cuts).dictionary_encode()
+    return words.dictionary.to_pylist(), np.frombuffer(words.indices.buffers()[1], np.int32, len(words))
+
+
 def dtype_for(tokenizer: Tokenizer) -> np.dtype:
     return np.dtype(np.uint16 if tokenizer.size <= 2**16 else np.uint32)
 
@@ -79,13 +90,17 @@ class Encoder:
     def _encode(self, block: bytes) -> tuple[np.ndarray, np.ndarray]:
         # Past BLOCK bytes a block has no cut, except in the byte after.
         offsets = np.concatenate([[0], cuts_in(block[: BLOCK + 2], self.safe), [len(block)]])
-        words = _strings(block, offsets).dictionary_encode()
-        found = self.look_up(words.dictionary.to_pylist())
-        tokens = _strings(b"".join(found), np.cumsum([0, *map(len, found)])).take(words.indices)
-        _, ends, ids = tokens.buffers()
-        ends = np.frombuffer(ends, np.int64, len(tokens), offset=8) // self.dtype.itemsize
+        words, order = distinct(block, offsets)
+        ids, first_tokens = self.in_order(self.look_up(words), order)
         closes = np.frombuffer(block, np.uint8)[offsets[:-1]] == CLOSE[0]
-        return np.frombuffer(ids, self.dtype, ends[-1]), ends[closes]
+        return ids, first_tokens[1:][closes]
+
+    def in_order(self, tokens: list[bytes], order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the ids of each distinct word, those of the text, and the bounds of its words among them."""
+        indices = pa.Array.from_buffers(pa.int32(), len(order), [None, pa.py_buffer(order)])
+        _, bounds, ids = _strings(b"".join(tokens), np.cumsum([0, *map(len, tokens)])).take(indices).buffers()
+        bounds = np.frombuffer(bounds, np.int64, len(order) + 1) // self.dtype.itemsize
+        return np.frombuffer(ids, self.dtype, bounds[-1]), bounds
 
     def look_up(self, words: list[bytes]) -> list[bytes]:
         """The ids of each word, as bytes."""

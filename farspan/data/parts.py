@@ -18,8 +18,9 @@ from farspan import store
 from farspan.data import encode
 from farspan.data.cache import fingerprint
 from farspan.data.chat.messages import Unfit
+from farspan.data.chat.render import Rendered
 from farspan.data.chat.spans import edges_of
-from farspan.data.chat.tokens import Conversation
+from farspan.data.chat.tokens import Conversation, tokenize_all
 from farspan.data.encode import Encoder
 from farspan.data.read import Position, Reader, folder_of
 from farspan.data.sources import File, Listing
@@ -72,10 +73,13 @@ def tokenize(documents: Sequence[bytes | Conversation], encoder: Encoder, min_le
     texts = [document for document in documents if isinstance(document, bytes)]
     if len(texts) == len(documents):
         return _tokenize_texts(texts, encoder, min_length)
-    each = [
-        _tokenize_texts([x], encoder, min_length) if isinstance(x, bytes) else _tokenize_chat(x, encoder, min_length)
-        for x in documents
-    ]
+    chats = iter(tokenize_all([x for x in documents if isinstance(x, Conversation)], encoder.tokenizer))
+    each = []
+    for document in documents:
+        if isinstance(document, bytes):
+            each.append(_tokenize_texts([document], encoder, min_length))
+        else:
+            each.append(_of_chat(document.place, next(chats), encoder.dtype, min_length))
     starts = accumulate((len(one.ids) for one in each), initial=0)
     return Tokenized(
         np.concatenate([one.ids for one in each]),
@@ -87,16 +91,15 @@ def tokenize(documents: Sequence[bytes | Conversation], encoder: Encoder, min_le
     )
 
 
-def _tokenize_chat(conversation: Conversation, encoder: Encoder, min_length: int) -> Tokenized:
-    nothing = np.zeros(0, encoder.dtype), np.zeros(0, DOCUMENT)
-    try:
-        (ids, targets), identity = conversation.tokenize(encoder.tokenizer)
-    except Unfit as error:
-        return Tokenized(*nothing, short=0, problems=[f"{conversation.place} {error}"])
+def _of_chat(place: str, result: tuple[Rendered, bytes] | Unfit, dtype: np.dtype, min_length: int) -> Tokenized:
+    nothing = np.zeros(0, dtype), np.zeros(0, DOCUMENT)
+    if isinstance(result, Unfit):
+        return Tokenized(*nothing, short=0, problems=[f"{place} {result}"])
+    (ids, targets), identity = result
     if len(ids) < min_length:
         return Tokenized(*nothing, short=1)
     document = np.array([(len(ids), *hashes_of(identity))], DOCUMENT)
-    return Tokenized(ids.astype(encoder.dtype), document, 0, edges_of(targets), [conversation.place])
+    return Tokenized(ids.astype(dtype), document, 0, edges_of(targets), [place])
 
 
 def _tokenize_texts(texts: list[bytes], encoder: Encoder, min_length: int) -> Tokenized:

@@ -10,7 +10,7 @@ import numpy as np
 from farspan import console
 from farspan.data.chat.messages import Unfit
 from farspan.data.chat.render import Rendered
-from farspan.data.chat.tokens import Conversation
+from farspan.data.chat.tokens import Conversation, tokenize_all
 from farspan.data.encode import Encoder
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError, require
@@ -55,10 +55,10 @@ def examples(read: Callable[[], Iterable[str | Conversation]], tokenizer: Tokeni
 
 
 def _whole(conversation: Conversation, tokenizer: Tokenizer, length: int) -> Rendered:
-    try:
-        rendered, _ = conversation.tokenize(tokenizer)
-    except Unfit as error:
-        raise UserError(f"{conversation.place} {error}") from None
+    (result,) = tokenize_all([conversation], tokenizer)
+    if isinstance(result, Unfit):
+        raise UserError(f"{conversation.place} {result}")
+    rendered, _ = result
     size = len(rendered.ids)
     require(size <= length, f"{conversation.place} has {size:,} tokens and is never cut; use a --length that holds it")
     return rendered

@@ -11,7 +11,8 @@ from tokenizers import pre_tokenizers as pre
 
 from farspan.data import encode, windows
 from farspan.data.chat.control import ControlTokens
-from farspan.data.chat.targets import TargetEncoder
+from farspan.data.chat.targets import Written
+from farspan.data.chat.targets import encode as encode_chats
 from farspan.data.cuts import EXPRESSIONS, safe_cuts
 from farspan.data.encode import Encoder
 from farspan.data.tokenizer import Tokenizer
@@ -79,10 +80,11 @@ def test_cutting_text_changes_no_token(name, added, monkeypatch):
 @pytest.mark.parametrize("strips", [{}, {"lstrip": True}, {"rstrip": True}], ids=str)
 def test_a_conversation_from_cached_words_has_the_ids_and_targets_of_one_call(name, strips):
     control, rng = ControlTokens(family(name, [AddedToken("<tag>", **strips)]), "<tag>"), random.Random(5)
+    chats = []
     for text in map(control.resolve, awkward(6, 150)):
         edges = sorted(rng.sample(range(len(text) + 1), min(6, (len(text) + 1) // 2 * 2)))
-        spans = list(zip(edges[::2], edges[1::2], strict=True))
-        ids, targets = control.encode_with_targets(text, spans)
+        chats.append(Written(text, list(zip(edges[::2], edges[1::2], strict=True))))
+    for (text, spans), (ids, targets) in zip(chats, control.encode_with_targets(chats), strict=True):
         offsets = control._raw.encode(text).offsets
         assert ids.tolist() == control.encode(text)
         assert targets.tolist() == [any(a < end and start < b for a, b in spans) for start, end in offsets]
@@ -128,10 +130,8 @@ def test_a_wrong_rule_for_cutting_is_found():
     encoder.safe[ord(" "), ord("t")] = True
     with pytest.raises(UserError, match="other ids than the tokenizer"):
         encoder.whole([b"of the the"])
-    for_chats = TargetEncoder(family("gpt2"))
-    for_chats.encoder.safe[ord(" "), ord("t")] = True
     with pytest.raises(UserError, match="other ids than the tokenizer"):
-        for_chats("of the the", [(0, 2)])
+        encode_chats(encoder, [Written("of the the", [(0, 2)])])
 
 
 def test_training_is_deterministic_and_lossless():

@@ -14,7 +14,8 @@ import numpy as np
 import tokenizers
 
 from farspan.data import windows
-from farspan.data.chat.targets import TargetEncoder
+from farspan.data.chat import targets
+from farspan.data.encode import Encoder
 from farspan.data.tokenizer import Tokenizer
 
 # Random, so that no message holds it, and plain letters and digits, which `tojson` and the like leave alone.
@@ -66,14 +67,12 @@ class ControlTokens:
     def encode(self, text: str) -> list[int]:
         return [index for run in windows.encode(self._raw, text) for index in self._true_ids[run].tolist()]
 
-    def encode_with_targets(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids [T], and for each whether any of it lies in one of these spans of characters."""
-        ids, targets = self._target_encoder(text, spans)
-        return self._true_ids[ids], targets
+    def encode_with_targets(self, conversations: Sequence[targets.Written]) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(self._true_ids[ids], scored) for ids, scored in targets.encode(self._encoder, conversations)]
 
     @cached_property
-    def _target_encoder(self) -> TargetEncoder:
-        return TargetEncoder(Tokenizer(self._raw, self._eos))
+    def _encoder(self) -> Encoder:
+        return Encoder(Tokenizer(self._raw, self._eos))
 
 
 def _like(token: tokenizers.AddedToken, content: str, special: bool) -> tokenizers.AddedToken:

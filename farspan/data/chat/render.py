@@ -8,6 +8,7 @@ follows the mark before it, and run through the next end-of-turn token. Tiny con
 
 import os
 import re
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from farspan.data.chat.control import NONCE, REAL, ControlTokens, any_of
 from farspan.data.chat.messages import Chat, Message, Unfit, function_of, has_parts, text_of
+from farspan.data.chat.targets import Written
 from farspan.data.chat.template import Template
 from farspan.data.tokenizer import Tokenizer
 from farspan.errors import UserError, require
@@ -64,16 +66,22 @@ class Renderer:
         self._tags = (tags - set(ends)) | {THINK, END_THINK}
 
     def render(self, chat: Chat) -> Rendered:
+        return self.encode([self.write(chat)])[0]
+
+    def write(self, chat: Chat) -> Written:
         messages, options = list(map(self._prepared, chat.messages)), self.control.escape(chat.options)
         if self._loses_system(messages):
             raise Unfit(SYSTEM_DROPPED)
         text, marks = self._with_marks(messages, options)
         self._check_options(text, messages, options)
         spans = [span for number, span in self._turns(text, marks, messages).items() if number not in chat.untrained]
+        return Written(text, spans)
 
-        ids, targets = self.control.encode_with_targets(text, spans)
-        targets[0] = False  # nothing predicts it
-        return Rendered(ids, targets)
+    def encode(self, conversations: Sequence[Written]) -> list[Rendered]:
+        rendered = [Rendered(*each) for each in self.control.encode_with_targets(conversations)]
+        for each in rendered:
+            each.targets[0] = False  # nothing predicts it
+        return rendered
 
     def prompt(self, messages: list[Message], **options: Any) -> list[int]:
         """The ids after which the assistant answers."""

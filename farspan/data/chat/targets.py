@@ -1,70 +1,80 @@
-"""A rendered conversation's token ids, and which of them lie in the spans of text that are trained on.
+"""The token ids of rendered conversations, and which of them lie in the spans of text that are trained on.
 
 Words come from the encoder's cache, which does not know where each token lies. That matters only in a word that holds
 the edge of a span, so only those words go through the tokenizer again.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, count, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from farspan.data import windows
 from farspan.data.cuts import cuts_in
-from farspan.data.encode import Encoder
-from farspan.data.tokenizer import Tokenizer
-
-CHECK_EVERY = 256  # conversations; a sample of one in so many is also tokenized in one piece
+from farspan.data.encode import Encoder, distinct
 
 
-class TargetEncoder:
-    """
-    >>> ids, targets = TargetEncoder(Tokenizer.train([], 257))("to bé or", [(4, 7)])
+class Written(NamedTuple):
+    text: str
+    spans: Sequence[tuple[int, int]]  # of the characters that are trained on, in order
+
+
+def encode(encoder: Encoder, conversations: Sequence[Written]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each, its ids [T], and whether any part of each token lies in a span. Many at once are much faster.
+
+    >>> from farspan.data.tokenizer import Tokenizer
+    >>> ((ids, targets),) = encode(Encoder(Tokenizer.train([], 257)), [Written("to bé or", [(4, 7)])])
     >>> targets.astype(int).tolist()
     [0, 0, 0, 0, 1, 1, 1, 1, 0]
     """
+    block, bounds, edges = _joined(conversations)
+    encoder.check(block)
+    is_cut = np.zeros(len(block) + 1, bool)
+    is_cut[cuts_in(block, encoder.safe)] = is_cut[bounds] = True
+    cuts = np.flatnonzero(is_cut)
+    words, order = distinct(block, cuts)
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.raw, self.encoder, self.calls = tokenizer.raw, Encoder(tokenizer), count()
+    holders = np.searchsorted(cuts, edges, "right") - 1  # the place in `order` of each edge's word
+    inside = np.flatnonzero(cuts[holders] != edges)  # the edges that are not between two words
+    parted = set(order[holders[inside]].tolist())
+    tokens = encoder.look_up([b"" if number in parted else word for number, word in enumerate(words)])
+    offsets = {}
+    for number in parted:
+        word_ids, offsets[number] = windows.encode_with_offsets(encoder.tokenizer.raw, words[number].decode())
+        tokens[number] = word_ids.astype(encoder.dtype).tobytes()
+    ids, first_tokens = encoder.in_order(tokens, order)
 
-    def __call__(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids [T], and for each whether any of it lies in a span. Spans are of characters, and in order."""
-        content = text.encode()
-        if next(self.calls) % CHECK_EVERY == 0:
-            self.encoder.check(content)
-        cuts = np.concatenate([[0], cuts_in(content, self.encoder.safe), [len(content)]])
-        words = [content[start:end] for start, end in pairwise(cuts.tolist())]
-        edges = _in_bytes(text, [edge for span in spans for edge in span])
-        holders = np.searchsorted(cuts, edges, "right") - 1  # the word of each edge
+    edge_tokens = first_tokens[holders]
+    for edge in inside.tolist():
+        character = len(block[cuts[holders[edge]] : edges[edge]].decode())
+        starts, ends = offsets[order[holders[edge]]].T
+        # A token that an edge runs through counts as inside the span.
+        opens = edge % 2 == 0
+        edge_tokens[edge] += ends.searchsorted(character, "right") if opens else starts.searchsorted(character)
 
-        placed = {
-            word: windows.encode_with_offsets(self.raw, words[word].decode())
-            for word in set(holders[cuts[holders] != edges].tolist())
-        }
-        tokens = self.encoder.look_up([b"" if word in placed else spelt for word, spelt in enumerate(words)])
-        for word, (ids, _) in placed.items():
-            tokens[word] = ids.astype(self.encoder.dtype).tobytes()
-        ids = np.frombuffer(b"".join(tokens), self.encoder.dtype)
-        bytes_before = [0, *accumulate(map(len, tokens))]
-
-        def token_at(edge: int, word: int, opens: bool) -> int:
-            """A token that the edge runs through counts as inside the span."""
-            first = bytes_before[word] // ids.itemsize
-            if word not in placed:
-                return first
-            character = len(content[cuts[word] : edge].decode())
-            starts, ends = placed[word][1].T
-            return first + int(np.searchsorted(ends, character, "right") if opens else starts.searchsorted(character))
-
-        targets = np.zeros(len(ids), bool)
-        for (start, end), (start_word, end_word) in zip(edges.reshape(-1, 2), holders.reshape(-1, 2), strict=True):
-            targets[token_at(start, start_word, opens=True) : token_at(end, end_word, opens=False)] = True
-        return ids, targets
+    targets = np.zeros(len(ids), bool)
+    for start, end in edge_tokens.reshape(-1, 2).tolist():
+        targets[start:end] = True
+    token_bounds = first_tokens[np.searchsorted(cuts, bounds)].tolist()
+    return [(ids[start:end], targets[start:end]) for start, end in pairwise(token_bounds)]
 
 
-def _in_bytes(text: str, places: list[int]) -> np.ndarray:
+def _joined(conversations: Sequence[Written]) -> tuple[bytes, list[int], np.ndarray]:
+    """The texts end to end, with the bytes at which they begin and end, and those at which their spans do.
+
+    >>> block, bounds, edges = _joined([Written("né", [(1, 2)]), Written("là", [(0, 1)])])
+    >>> bounds, edges.tolist()
+    ([0, 3, 6], [1, 3, 3, 4])
     """
-    >>> _in_bytes("né à", [1, 2, 4]).tolist()
-    [1, 3, 6]
-    """
-    return np.cumsum([len(text[start:end].encode()) for start, end in pairwise([0, *places])], dtype=np.int64)
+    block, bounds, edges = bytearray(), [0], []
+    for text, spans in conversations:
+        done = 0
+        for span in spans:
+            for edge in span:
+                block += text[done:edge].encode()
+                edges.append(len(block))
+                done = edge
+        block += text[done:].encode()
+        bounds.append(len(block))
+    return bytes(block), bounds, np.array(edges, np.int64)

@@ -1,6 +1,7 @@
 """From a record that holds a conversation, or ready-made ids, to what a shard keeps of it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from farspan.data.chat.messages import LISTS, MASKS, Unfit, parse, unpacked
 from farspan.data.chat.render import Rendered, renderer_of
+from farspan.data.chat.targets import Written
 from farspan.data.tokenizer import Tokenizer
 
 IGNORED = -100  # the label of a token that is no target
@@ -22,7 +24,7 @@ class Conversation:
         """Roughly its size in bytes."""
         return len(repr(self.fields))
 
-    def tokenize(self, tokenizer: Tokenizer) -> tuple[Rendered, bytes]:
+    def read(self, tokenizer: Tokenizer) -> tuple[Rendered | Written, bytes]:
         """With what tells it from others, which is the same in every form of record and under every template."""
         if self._is_ready_made:
             rendered = _ready_made(self.fields, tokenizer)
@@ -31,7 +33,7 @@ class Conversation:
         try:
             identity = json.dumps([chat.messages, chat.options], ensure_ascii=False, sort_keys=True, default=str)
             encoded = identity.encode()
-            return renderer_of(tokenizer).render(chat), encoded
+            return renderer_of(tokenizer).write(chat), encoded
         except UnicodeEncodeError as error:
             raise Unfit(f"holds {identity[error.start]!a}, half of a surrogate pair; mend the record") from None
         except RecursionError:
@@ -50,6 +52,26 @@ class Conversation:
     def _is_ready_made(self) -> bool:
         """Ids that come beside messages may be another tokenizer's, so the messages count."""
         return "input_ids" in self.fields and self.fields.keys().isdisjoint([*LISTS, "prompt"])
+
+
+def tokenize_all(conversations: Sequence[Conversation], tokenizer: Tokenizer) -> list[tuple[Rendered, bytes] | Unfit]:
+    """For each, its tokens and what tells it from others, or else why it cannot be trained on."""
+    results: list = []
+    written: dict[int, Written] = {}
+    for number, conversation in enumerate(conversations):
+        try:
+            content, identity = conversation.read(tokenizer)
+        except Unfit as error:
+            results.append(error)
+            continue
+        results.append((content, identity))
+        if isinstance(content, Written):
+            written[number] = content
+    if written:  # ready-made ids need no template
+        for number, rendered in zip(written, renderer_of(tokenizer).encode(list(written.values())), strict=True):
+            _, identity = results[number]
+            results[number] = rendered, identity
+    return results
 
 
 def _ready_made(fields: dict[str, Any], tokenizer: Tokenizer) -> Rendered:
