@@ -8,11 +8,12 @@ from pathlib import Path
 
 import click
 import cpuinfo
+import torch
 
 from benchmarks.step import product_rate
 
-PARTS = ["headline", "compiled", "breakdown", "train", "attention", "sft", "recompute", "balance"]
-PARTS += ["long", "chunks", "memory", "parallel", "inference", "prepare", "commands", "plan"]
+PARTS = ["headline", "compiled", "breakdown", "train", "features", "attention", "sft", "recompute", "balance"]
+PARTS += ["long", "chunks", "memory", "parallel", "inference", "prepare", "sources", "commands", "plan"]
 UNTIMED = ["balance", "memory"]
 
 
@@ -42,7 +43,8 @@ def write(part: str, machine: dict, rows: list[dict]) -> None:
 @click.option("--quick", is_flag=True, help="Only small inputs, and write nothing.")
 def main(parts: tuple[str, ...], text: str, quick: bool) -> None:
     versions = {name: metadata.version(name) for name in ("torch", "deepspeed", "transformers", "datasets")}
-    machine = {"cpu": cpuinfo.get_cpu_info().get("brand_raw"), "cores": os.cpu_count(), **versions}
+    cpu = {"cpu": cpuinfo.get_cpu_info().get("brand_raw"), "instructions": torch.backends.cpu.get_cpu_capability()}
+    machine = {**cpu, "cores": os.cpu_count(), **versions}
     for part in parts or PARTS:
         product_rate.cache_clear()  # a machine drifts
         rate = {} if part in UNTIMED else {"product_gflops": round(product_rate() / 1e9)}

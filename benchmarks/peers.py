@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from farspan.config.schema import Config
 from farspan.device import default_device, dtype_of
+from farspan.hf.choose import named
+from farspan.hf.settings import to_config
 from farspan.plan.compute import parameters
 
 Step = Callable[[], tuple[float, int]]  # gives the loss, and the bytes sent to other sp ranks
@@ -33,30 +35,19 @@ def _step(config: Config, model: nn.Module, forward: Callable[[], Tensor]) -> St
 
 
 def transformers_step(config: Config, documents: list[np.ndarray], attention: str) -> Step:
+    """In the class of model.family. By default that is one which has SDPA, and builds no mask that it does not need."""
     import transformers
 
     ours, device = config.model, default_device()
-    kinds = ["sliding_attention" if layer.window else "full_attention" for layer in ours.schedule]
-    shape = {
-        "vocab_size": ours.vocab_size,
-        "hidden_size": ours.dim,
-        "intermediate_size": ours.mlp_dim,
-        "num_hidden_layers": ours.layers,
-        "num_attention_heads": ours.heads,
-        "num_key_value_heads": ours.kv_heads,
-        "head_dim": ours.head_dim,
-        "tie_word_embeddings": ours.tie_embeddings,
-        "max_position_embeddings": config.data.length,
-        "use_cache": False,
-    }
-    hybrid = "sliding_attention" in kinds
-    settings = (
-        transformers.MinistralConfig(**shape, layer_types=kinds, sliding_window=ours.window)
-        if hybrid
-        else transformers.LlamaConfig(**shape)  # it builds no mask
-    )
+    hybrid = any(layer.window for layer in ours.schedule)
+    family = named(ours.family or ("ministral" if hybrid else "llama"), ours)
+    settings = transformers.AutoConfig.for_model(**to_config(family, ours) | {"use_cache": False})
     with device:
         model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention).train()
+    if config.train.lora.rank:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=config.train.lora.rank, target_modules="all-linear"))
     if config.train.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     forward = torch.compile(model) if config.train.compile else model

@@ -1,6 +1,6 @@
 """Wall time and peak memory of `farspan prepare`, beside the usual `datasets.map` script and the bare tokenizer.
 
-Every figure is of a whole process, imports included, on all cores, with an empty cache. Five kinds of text are
+Every figure is of a whole process, imports included, on all cores, with an empty cache. Four kinds of text are
 also prepared at two sizes, to show how time and memory grow.
 """
 
@@ -26,7 +26,7 @@ from farspan.data.read import documents
 from farspan.data.tokenizer import Tokenizer
 
 LENGTH = 16384
-KINDS, SCALING_SIZES = ["English", "Chinese", "code", "DNA", "chats"], (4 * 10**6, 4 * 10**7)
+KINDS, SCALING_SIZES = ["English", "Chinese", "code", "DNA"], (4 * 10**6, 4 * 10**7)
 
 # Both peers take the text, the tokenizer's folder, a scratch folder and the row length.
 DATASETS_MAP = """
@@ -106,19 +106,6 @@ def chinese(size: int) -> str:
     return codes.astype("<u4").tobytes().decode("utf-32-le")
 
 
-def as_chats(file: Path) -> dict:
-    """The same text as conversations of four turns, of 500 characters each, and the settings that read them."""
-    chats, template = file.with_name("chats.jsonl"), file.with_name("template.jinja")
-    template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}")
-    with chats.open("w", encoding="utf-8") as out:
-        for text in documents(str(file)):
-            for start in range(0, len(text) - 2000, 2000):
-                turns = [text[start + 500 * turn : start + 500 * (turn + 1)] for turn in range(4)]
-                roles = zip(["user", "assistant"] * 2, turns, strict=True)
-                out.write(json.dumps({"messages": [{"role": role, "content": x} for role, x in roles]}) + "\n")
-    return {"path": str(chats), "chat_template": str(template)}
-
-
 def write_kind(kind: str, texts: list[str], size: int, folder: Path) -> dict:
     """About `size` bytes of one kind of text, and the `data` settings that read it. Chinese and DNA are one file."""
     file = folder / ("a.txt" if kind in ("Chinese", "DNA") else "a.jsonl")
@@ -126,9 +113,6 @@ def write_kind(kind: str, texts: list[str], size: int, folder: Path) -> dict:
         file.write_text(chinese(size), encoding="utf-8")
     elif kind == "DNA":
         file.write_bytes(np.random.default_rng(0).choice(np.frombuffer(b"ACGT", np.uint8), size).tobytes())
-    elif kind == "chats":
-        write_corpus(texts, size, file)
-        return as_chats(file)
     else:
         write_corpus(list(documents("stdlib:")) if kind == "code" else texts, size, file)
     return {"path": str(file)}
