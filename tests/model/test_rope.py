@@ -82,7 +82,7 @@ def test_positions_are_not_rounded_in_bf16():
     angles = torch.tensor([[[p * 1e4 ** (-i / 4) for i in range(4)]] for p in positions.tolist()], dtype=torch.float64)
     expected = torch.complex(*plain.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
     assert_close(turned, torch.cat([expected.real, expected.imag], -1), atol=1e-6, rtol=2**-8)
-    cos, sin, _ = position_tables(model.config, batch)[0]
+    cos, sin, *_ = position_tables(model.config, batch)[0]
     assert rotate(torch.eye(8)[[1, 1, 1, 1], None], cos, sin)[3, 0, 1] == pytest.approx(math.cos(1e5), abs=1e-6)
 
 
