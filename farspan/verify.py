@@ -96,7 +96,7 @@ def compare(config: Config, rows: list[list[np.ndarray]]) -> dict[str, Any]:
         if config.data.skip_positions:
             alone = [document for row in packed for document in row.documents]
         else:
-            alone = [Batch.pack([tokens]) for row in rows for tokens in row]
+            alone = [_unpacked(tokens) for row in rows for tokens in row]
         expected = _plain(config, values, dtype, alone)
         errors = {name: min(relative_error(got[name], x), 1e30) for name, x in expected.items()}
     errors = ranks.gather(errors)[0]
@@ -112,6 +112,11 @@ def _packed(config: Config, documents: list[np.ndarray]) -> Batch:
         spans = [rng.integers(0, config.model.vocab_size, size) for size in span_sizes(data.length - data.room)]
         return with_stand_ins(row, spans, context_length, np.zeros(0), rng)
     return with_skips(row, context_length, rng) if data.skip_positions else row
+
+
+def _unpacked(tokens: np.ndarray) -> Batch:
+    """One document for the reference. Its targets are written out here, so that a fault in packing's would show."""
+    return replace(Batch.pack([tokens]), targets=torch.tensor([*tokens[1:].tolist(), NO_TARGET]))
 
 
 def _name(config: Config, layout: ranks.Layout) -> str:

@@ -30,5 +30,10 @@ score rank rating grade level weight size price cost value
 tag label mark stamp pass slip card form note stub
 """
 
-ADJECTIVES, KINDS = ([line.split() for line in text.strip().splitlines()] for text in (_ADJECTIVES, _KINDS))
-NOUNS = [line.split() for line in _NOUNS.replace("\n   ", "").strip().splitlines()]
+
+def _groups(text: str) -> list[list[str]]:
+    """Each line is a group, and an indented line continues the one above."""
+    return [line.split() for line in text.replace("\n ", " ").strip().splitlines()]
+
+
+ADJECTIVES, NOUNS, KINDS = _groups(_ADJECTIVES), _groups(_NOUNS), _groups(_KINDS)
